@@ -116,6 +116,10 @@ def trainable_leaves(params: Any) -> dict[str, Leaf]:
     }
 
 
+def all_paths(params: Any) -> list[tuple[Any, ...]]:
+    return [leaf.path for leaf in named_leaves(_as_tree(params)[1]).values()]
+
+
 def named_leaves(tree: PyTree) -> dict[str, Leaf]:
     """Leaves in flattening order. Flax's boxes around a single array add nothing to a path."""
     leaves: dict[str, Leaf] = {}

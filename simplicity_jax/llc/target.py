@@ -1,0 +1,205 @@
+"""The tempered, localised posterior, and its estimates on one batch."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jaxtyping import Array, Float, Int, PyTree
+
+from simplicity_jax._checks import is_float, widen
+from simplicity_jax._model import Model, Weights
+from simplicity_jax.samplers._base import Scalar
+
+Batch = tuple[PyTree, Int[Array, " batch"] | None]  # examples, and their indices where known
+Losses = Float[Array, " rows"]  # one per example, or one per microbatch if loss_fn gives a mean
+
+
+class Loss(struct.PyTreeNode):
+    """The user's loss as a function of the moving weights."""
+
+    fn: jax.tree_util.Partial
+    model: Model
+    microbatches: int = struct.field(pytree_node=False)
+    compute_dtype: Any = struct.field(pytree_node=False)
+    matmul_precision: str | None = struct.field(pytree_node=False)
+
+    def values(self, weights: Weights, examples: PyTree) -> Losses:
+        if (parts := self._split(examples)) is None:
+            return self._whole(weights, examples)
+        return jax.lax.map(functools.partial(self._whole, weights), parts).ravel()
+
+    def values_and_gradient(self, weights: Weights, examples: PyTree) -> tuple[Losses, Weights]:
+        def differentiate(part: PyTree) -> tuple[Losses, Weights]:
+            losses, pull_back = jax.vjp(lambda w: self._whole(w, part), weights)
+            return losses, self.model.masked(*pull_back(jnp.full_like(losses, 1 / losses.size)))
+
+        def accumulate(total: Weights, part: PyTree) -> tuple[Weights, Losses]:
+            losses, gradient = differentiate(part)
+            return optax.tree.add_scale(total, 1 / self.microbatches, gradient), losses
+
+        if (parts := self._split(examples)) is None:
+            return differentiate(examples)
+        gradient, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), parts)
+        return losses.ravel(), gradient
+
+    def _split(self, examples: PyTree) -> PyTree | None:
+        count = self.microbatches
+        if count == 1 or len(jax.tree.leaves(examples)[0]) % count:
+            return None
+        return jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), examples)
+
+    def _whole(self, weights: Weights, examples: PyTree) -> Losses:
+        size = len(jax.tree.leaves(examples)[0])
+        model, weights = self.model, self.model.masked(weights, self.model.weights)
+        if self.compute_dtype is None:
+            examples = widen(examples)
+        else:
+            weights, fixed, examples = jax.tree.map(
+                lambda x: x.astype(self.compute_dtype) if is_float(x) else x,
+                (weights, model.fixed, examples),
+            )
+            model = model.replace(fixed=fixed)
+        with self.precision():
+            losses = model.call(self.fn, weights, examples)
+        if not is_float(losses) or losses.shape[:1] not in ((), (size,)):
+            found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", losses)
+            raise ValueError(
+                f"loss_fn must return one float per example, of shape ({size},), or their mean; "
+                f"got {found}."
+            )
+        if losses.ndim == 0:
+            return widen(losses)[None]
+        return widen(losses).reshape(size, -1).mean(1)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self.matmul_precision is None:
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.matmul_precision)
+
+
+class Reference(struct.PyTreeNode):
+    """What is known at w* before the chains start. Flags are static on a direct call."""
+
+    mean_loss: Scalar | None  # L(w*), where a pass over the data was made
+    table: Float[Array, " n"] | None  # each example's loss
+    use_table: Array | None  # None: always, if there is a table
+    gradient: Weights | None  # of L, for the control variate
+    use_gradient: Array | None  # None: always, if there is a gradient
+    finite: Array
+    evaluations: Scalar
+
+
+class Target(struct.PyTreeNode):
+    loss: Loss
+    reference: Reference
+    nbeta: Scalar
+    localization: Scalar
+
+
+class LocalView:
+    """The target as seen from one position at one step: the `Local` that samplers get."""
+
+    def __init__(
+        self,
+        target: Target,
+        position: Weights,
+        batch: Callable[[int], Batch],
+        step: Int[Array, ""],
+        burn_in: int,
+        num_steps: int,
+    ) -> None:
+        self.step, self.burn_in, self.num_steps = step, burn_in, num_steps
+        self.nbeta, self.localization = target.nbeta, target.localization
+        self.origin, self.dimension = target.loss.model.weights, target.loss.model.dimension
+        self.resolution = float(jnp.finfo(target.loss.compute_dtype or jnp.float32).eps)
+        self.evaluations: Scalar | float = 0.0
+        self._loss, self._reference, self._position = target.loss, target.reference, position
+        self._batch = functools.cache(batch)
+        self._anchor = functools.cache(self._evaluate_anchor)
+        # Filled now, or a sampler's inner loop would own the cached value. XLA drops it if unused.
+        self._anchor(0)
+
+    @functools.cached_property
+    def _here(self) -> tuple[Scalar, Weights]:
+        return self.evaluate(self._position)
+
+    @property
+    def excess(self) -> Scalar:
+        return self._here[0]
+
+    @property
+    def loss_gradient(self) -> Weights:
+        return self._here[1]
+
+    @property
+    def gradient(self) -> Weights:
+        return self.with_prior(self._position, self.loss_gradient)
+
+    @property
+    def baseline(self) -> Scalar:
+        """L(w*) on this step's batch."""
+        return self._anchor(0)[0].mean()
+
+    def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
+        return self.with_prior(position, self.evaluate(position, batch)[1])
+
+    def potential(self, position: Weights) -> Scalar:
+        losses = self._loss.values(position, self._batch(0)[0])
+        excess = self.nbeta * (losses - self._anchor(0)[0]).mean()
+        offset = optax.tree.sub(position, self.origin)
+        return excess + self.localization / 2 * optax.tree.norm(offset, squared=True)
+
+    def evaluate(self, position: Weights, batch: int = 0) -> tuple[Scalar, Weights]:
+        """nbeta (L - L(w*)) and grad L, both less the batch's own error at w*."""
+        self.evaluations += 1
+        baseline, error = self._anchor(batch)
+        losses, gradient = self._loss.values_and_gradient(position, self._batch(batch)[0])
+        difference = (losses - baseline).mean()
+        if error is not None:
+            difference -= optax.tree.vdot(error, optax.tree.sub(position, self.origin))
+            gradient = optax.tree.sub(gradient, error)
+        return self.nbeta * difference, gradient
+
+    def with_prior(self, position: Weights, loss_gradient: Weights) -> Weights:
+        return jax.tree.map(
+            lambda g, w, origin: self.nbeta * g + self.localization * (w - origin),
+            loss_gradient,
+            self._loss.model.masked(position, self.origin),
+            self.origin,
+        )
+
+    def _evaluate_anchor(self, batch: int) -> tuple[Losses, Weights | None]:
+        """The batch's losses at w*, and by how much its gradient there misses the full one."""
+        examples, indices = self._batch(batch)
+        reference = self._reference
+
+        def recomputed() -> Losses:
+            return self._loss.values(self.origin, examples)
+
+        def baseline() -> Losses:
+            table = reference.table
+            if table is None:
+                return recomputed()
+            return _when(reference.use_table, lambda: table[indices], recomputed)
+
+        def corrected() -> tuple[Losses, Weights]:
+            losses, gradient = self._loss.values_and_gradient(self.origin, examples)
+            return losses, optax.tree.sub(gradient, reference.gradient)
+
+        if reference.gradient is None:
+            return baseline(), None
+        self.evaluations += 1 if reference.use_gradient is None else reference.use_gradient
+        return _when(
+            reference.use_gradient,
+            corrected,
+            lambda: (baseline(), optax.tree.zeros_like(self.origin)),
+        )
+
+
+def _when(flag: Array | None, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    return chosen() if flag is None else jax.lax.cond(flag, chosen, otherwise)

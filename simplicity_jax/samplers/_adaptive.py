@@ -1,0 +1,199 @@
+"""The default sampler: preconditioned underdamped Langevin dynamics that tunes itself."""
+
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from simplicity_jax._checks import check_positive
+from simplicity_jax._model import Weights
+from simplicity_jax.samplers._base import Local, Sampler, Scalar, StepScales
+from simplicity_jax.samplers._momentum import baoab, baoab_mobility
+from simplicity_jax.samplers._noise import draw_noise
+from simplicity_jax.samplers._preconditioner import (
+    Moments,
+    initial_moments,
+    inverse_root_mass,
+    update_moments,
+)
+
+_FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what w* allows
+_MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
+
+
+class Tuning(NamedTuple):
+    time_step: Scalar  # h
+    friction: Scalar  # per step
+    ceiling: Scalar  # on h, lowered by each divergence
+    curvature: Scalar  # top eigenvalue of the preconditioned Hessian of U
+    noise: Scalar  # trace of the preconditioned gradient's covariance
+    level: Scalar  # running mean of the trace
+    restarts: Scalar
+
+
+class AdaptiveState(NamedTuple):
+    momentum: Weights
+    stiffest: Weights  # the power iteration's unit vector
+    moments: dict[str, Moments]
+    tuning: Tuning
+
+
+class Adaptive(Sampler):
+    step_size: Scalar
+    heat: Scalar
+
+    adapts: ClassVar[bool] = True
+    prefers_control_variates: ClassVar[bool] = True
+
+    def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> AdaptiveState:
+        momentum = draw_noise(key, position, "auto")
+        zero = jnp.zeros((), jnp.result_type(*position.values()))
+        tuning = Tuning(zero, zero + 1, zero + jnp.inf, zero, zero, zero, zero)
+        moments = initial_moments(position, _lightest_mass(local))
+        return AdaptiveState(momentum, _unit(momentum), moments, tuning)
+
+    def step(
+        self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
+    ) -> tuple[Weights, AdaptiveState]:
+        tuning = state.tuning
+        noise = draw_noise(key, position, "auto")
+        sizes = optax.tree.scale(tuning.time_step, inverse_root_mass(state.moments))
+        retention = jnp.exp(-tuning.friction)
+        moved = baoab(
+            position,
+            state.momentum,
+            local.gradient,
+            noise,
+            sizes,
+            retention,
+            jnp.sqrt(1 - retention**2),
+        )
+        tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
+
+        # At equilibrium the trace is about dimension / 2 at most.
+        restart = (local.step < local.burn_in) & ~(local.excess < 50 * local.dimension + 500)
+        backed_off = tuning._replace(
+            time_step=tuning.time_step / 4,
+            ceiling=tuning.time_step / 2,
+            noise=jnp.zeros_like(tuning.noise),
+            level=jnp.zeros_like(tuning.level),
+            restarts=tuning.restarts + 1,
+        )
+        position, momentum, tuning = optax.tree.where(
+            restart, (local.origin, noise, backed_off), (*moved, tuning)
+        )
+        return position, state._replace(momentum=momentum, tuning=tuning)
+
+    def adapt(
+        self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
+    ) -> AdaptiveState:
+        gradient = local.gradient
+        learning = (local.step < _MASS_FIXED_AT * local.burn_in) & _finite(gradient)
+        moments = update_moments(state.moments, gradient, _lightest_mass(local))
+        moments = optax.tree.where(learning, moments, state.moments)
+        scale = inverse_root_mass(moments)
+
+        def change(other: Weights) -> Weights:
+            return jax.tree.map(lambda s, a, b: s * (a - b), scale, other, gradient)
+
+        noise = optax.tree.norm(change(local.gradient_at(position, batch=1)), squared=True) / 2
+
+        # One power iteration. A finite difference needs no second derivative and feels kinks.
+        # The momentum mixed in holds whatever mode has begun to grow.
+        direction = _unit(optax.tree.add_scale(state.stiffest, 0.1, _unit(state.momentum)))
+        size = optax.tree.norm(optax.tree.div(position, scale))
+        above_rounding = max(1e-4, 4 * local.resolution) * size
+        reach = jnp.maximum(jnp.maximum(2 * state.tuning.time_step, above_rounding), 1e-6)
+        nearby = jax.tree.map(lambda w, s, v: w + reach * s * v, position, scale, direction)
+        response = change(local.gradient_at(nearby))
+        curvature = optax.tree.norm(response) / reach
+
+        offset = optax.tree.div(optax.tree.sub(position, local.origin), scale)
+        spread = optax.tree.norm(offset) / jnp.sqrt(local.dimension)
+        tuning = self._retune(state.tuning, curvature, noise, spread, local)
+        usable = jnp.isfinite(curvature + noise)
+        return AdaptiveState(
+            state.momentum,
+            optax.tree.where(usable & (curvature > 0), _unit(response), state.stiffest),
+            moments,
+            optax.tree.where(usable, tuning, state.tuning),
+        )
+
+    def _retune(
+        self, old: Tuning, curvature: Scalar, noise: Scalar, spread: Scalar, local: Local
+    ) -> Tuning:
+        first, early = local.step == 0, local.step <= _FIRST_STEPS
+        tuning = local.step < max(local.burn_in, _FIRST_STEPS)
+        noise = jnp.where(early | (old.noise == 0), noise, 0.85 * old.noise + 0.15 * noise)
+        level = jnp.maximum(jnp.abs(jnp.where(early, local.excess, old.level)), 0.5)
+
+        # Low friction reaches slow directions sooner. It must still damp a typical direction
+        # critically, forget the start well within burn-in, and leave enough independent draws.
+        critical = old.time_step / jnp.maximum(spread, 1e-30)
+        forgetful = max(20 / max(local.burn_in, 1), 0.02)
+        precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), 0.3)
+        friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, precise), forgetful), 0.7)
+        friction = jnp.where(tuning, friction, old.friction)
+
+        # Minibatch noise raises the estimate by mobility * noise / 4. Early on, ten times the
+        # final heat is allowed, to travel faster.
+        progress = local.step / max(_MASS_FIXED_AT * local.burn_in, 1)
+        heat = self.heat * 10 ** jnp.clip(2 - 2 * progress, 0, 1)
+        cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
+        stable = self.step_size / jnp.maximum(curvature, 1e-12)
+        wanted = jnp.sqrt(jnp.minimum(stable, cool))
+
+        # After burn-in the step may only shrink, so the adaptation dies out.
+        growth = jnp.where(early, 1.5, jnp.where(tuning, 1.15, 1.0))
+        ceiling = 1.02 * old.ceiling
+        highest = jnp.minimum(growth * old.time_step, ceiling)
+        time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
+        time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
+        new = Tuning(time_step, friction, ceiling, curvature, noise, old.level, old.restarts)
+        return optax.tree.cast_like(new, old)
+
+    def scales(self, state: AdaptiveState) -> StepScales:
+        tuning = state.tuning
+        stride = jax.tree.map(lambda s: (tuning.time_step * s) ** 2, inverse_root_mass(state.moments))
+        mobility = optax.tree.scale(baoab_mobility(1.0, jnp.exp(-tuning.friction)), stride)
+        return StepScales(mobility, stride, euler=False)
+
+    def report(self, state: AdaptiveState) -> dict[str, Array]:
+        return {
+            "step_size": state.tuning.time_step**2,
+            "momentum": jnp.exp(-state.tuning.friction),
+            "curvature": state.tuning.curvature,
+            "restarts": state.tuning.restarts,
+        }
+
+
+def _lightest_mass(local: Local) -> Scalar:
+    """No direction of U is flatter than the localization."""
+    return jnp.where(local.localization > 0, local.localization, 1.0)
+
+
+def _unit(tree: Weights) -> Weights:
+    return optax.tree.scale(1 / optax.tree.norm(tree), tree)
+
+
+def _finite(tree: Weights) -> Array:
+    return jnp.isfinite(optax.tree.norm(tree))
+
+
+def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.01) -> Sampler:
+    """The default sampler: `underdamped`, with its masses, step and friction tuned per chain.
+
+    The squared step is the smaller of `step_size` over the top curvature, which is tracked along
+    the chain, and the step at which minibatch noise raises the estimate by the share `heat`.
+    A chain that diverges during burn-in restarts from w* with a smaller step.
+
+    Args:
+      step_size: the squared step times the top curvature. The dynamics are stable below 4.
+      heat: the relative bias from minibatch noise that is traded for speed.
+
+    Example:
+      >>> careful = sj.samplers.adaptive(0.1, heat=0.003)
+    """
+    return Adaptive(check_positive("step_size", step_size), check_positive("heat", heat))

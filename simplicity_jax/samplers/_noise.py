@@ -1,0 +1,36 @@
+"""Unit-variance noise in the shape of the weights."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from simplicity_jax._model import Weights
+
+Noise = Literal["gaussian", "rademacher", "auto"]
+NOISE_KINDS = ("gaussian", "rademacher", "auto")
+
+# Below this size Gaussian draws cost little, and single weights can decide the loss.
+_AUTO_SIGNS_FROM = 1024
+
+
+def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise) -> Weights:
+    noise = {}
+    for leaf_key, name in zip(jax.random.split(key, len(like)), sorted(like), strict=True):
+        leaf = like[name]
+        if kind == "rademacher" or (kind == "auto" and leaf.size >= _AUTO_SIGNS_FROM):
+            noise[name] = _signs(leaf_key, leaf.shape).astype(leaf.dtype)
+        else:
+            noise[name] = jax.random.normal(leaf_key, leaf.shape, leaf.dtype)
+    return noise
+
+
+def _signs(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    """+-1 from one random bit each; `jax.random.rademacher` spends 32."""
+    # Words run along the last axis where it is long, which keeps the other axes' sharding.
+    *rows, length = shape if shape and shape[-1] >= 32 else (math.prod(shape),)
+    words = jax.random.bits(key, (*rows, -(-length // 32), 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits, 1.0, -1.0).reshape(*rows, -1)[..., :length].reshape(shape)
