@@ -23,12 +23,13 @@ from simplicity_jax._checks import (
 )
 from simplicity_jax._devices import Devices, plan_placement
 from simplicity_jax._model import split_model
-from simplicity_jax.llc.chain import Problem
+from simplicity_jax.llc.chain import Problem, derive_keys
 from simplicity_jax.llc.checkpoint import Checkpointer, fingerprint
 from simplicity_jax.llc.data import Arrays, HostSource, open_source, sample_batch
 from simplicity_jax.llc.drivers import run_from_host, run_traced
 from simplicity_jax.llc.layout import choose_layout
 from simplicity_jax.llc.masks import select_weights
+from simplicity_jax.llc.packing import pack
 from simplicity_jax.llc.reference import losses_at_origin, prepare_reference
 from simplicity_jax.llc.result import LLCResult, summarize
 from simplicity_jax.llc.schedule import Schedule
@@ -135,9 +136,11 @@ def estimate_llc(
     nbeta = check_positive("nbeta", source.n / math.log(source.n) if nbeta is None else nbeta)
     localization = check_positive("localization", localization, allow_zero=True)
     model = split_model(params).restrict(select_weights(mask, params))
+    placement = plan_placement(devices, (model.weights, model.fixed))
+    model = placement.put(model.replace(weights=widen(model.weights)))
     loss = Loss(
         check_callable("loss_fn", loss_fn, "of params and a batch"),
-        model.replace(weights=widen(model.weights)),
+        *pack(model, placement),
         _check_microbatches(microbatches, source.batch_size),
         _check_dtype(compute_dtype),
         matmul_precision,
@@ -151,8 +154,7 @@ def estimate_llc(
             "A host source of data, checkpoint_dir and driver='host' need a direct call. "
             "Call estimate_llc outside jit, vmap and pmap; it compiles its own steps."
         )
-    placement = plan_placement(devices, (loss.model.weights, loss.model.fixed))
-    chain_key, reference_key = jax.random.split(key)
+    chain_key, reference_key = derive_keys(key)
     chain_key, loss, on_device, sampler, watched = placement.put((chain_key, *arrays[1:]))
     batch = sample_batch(feed or on_device, reference_key)
     nbeta, localization = (jnp.asarray(x, float) for x in (nbeta, localization))
@@ -256,7 +258,7 @@ def _identity(problem: Problem, round_size: int, examples: Any) -> dict[str, Any
     return {
         "key": fingerprint(problem.key),
         "params": fingerprint(model.weights | model.fixed),
-        "mask": fingerprint((dict.fromkeys(model.weights, True), model.masks)),
+        "mask": [fingerprint(model.masks), *model.weights, *target.loss.packing.names],
         "data": fingerprint(problem.source.data if isinstance(problem.source, Arrays) else examples),
         "nbeta": float(target.nbeta),
         "localization": float(target.localization),

@@ -26,10 +26,11 @@ def inspect_position(
 ) -> Inspection:
     """On a quadratic, each bias has exactly the expectation by which it shifts the estimate."""
     offset = optax.tree.sub(position, local.origin)
+    distance = jnp.sqrt(optax.tree.vdot(offset, offset))
     descent = -local.nbeta / 2 * optax.tree.vdot(local.evaluate(local.origin)[1], offset)
     if scales is None:
         unknown = jnp.asarray(jnp.nan)
-        return Inspection(optax.tree.norm(offset), descent, unknown, unknown, unknown)
+        return Inspection(distance, descent, unknown, unknown, unknown)
 
     mobility, stride = (_per_leaf(scale, position) for scale in scales[:2])
     gradient, other = local.gradient, local.gradient_at(position, batch=1)
@@ -48,7 +49,7 @@ def inspect_position(
     curvature_error = excess - local.excess - local.nbeta / 2 * slope
     change = _inner(stride, optax.tree.sub(there, gradient), optax.tree.add(there, gradient)) / 8
     acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(-curvature_error - change, 0)))
-    return Inspection(optax.tree.norm(offset), descent, noise_bias, step_bias, acceptance)
+    return Inspection(distance, descent, noise_bias, step_bias, acceptance)
 
 
 def _per_leaf(scale: Any, like: Weights) -> Weights:
@@ -56,4 +57,4 @@ def _per_leaf(scale: Any, like: Weights) -> Weights:
 
 
 def _inner(metric: Weights, first: Weights, second: Weights) -> Scalar:
-    return optax.tree.sum(jax.tree.map(lambda m, a, b: m * a * b, metric, first, second))
+    return optax.tree.vdot(optax.tree.mul(metric, first), second)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from simplicity_jax._checks import is_float, widen
 from simplicity_jax._model import Model, Weights
+from simplicity_jax.llc.packing import PACKED, Packing
 from simplicity_jax.samplers._base import Scalar
 
 Batch = tuple[PyTree, Int[Array, " batch"] | None]  # examples, and their indices where known
@@ -23,7 +24,8 @@ class Loss(struct.PyTreeNode):
     """The user's loss as a function of the moving weights."""
 
     fn: jax.tree_util.Partial
-    model: Model
+    model: Model  # its weights and masks are packed
+    packing: Packing = struct.field(pytree_node=False)
     microbatches: int = struct.field(pytree_node=False)
     compute_dtype: Any = struct.field(pytree_node=False)
     matmul_precision: str | None = struct.field(pytree_node=False)
@@ -55,7 +57,7 @@ class Loss(struct.PyTreeNode):
 
     def _whole(self, weights: Weights, examples: PyTree) -> Losses:
         size = len(jax.tree.leaves(examples)[0])
-        model, weights = self.model, self.model.masked(weights, self.model.weights)
+        model, weights = self.model, self.packing.unpack(self.model.masked(weights, self.model.weights))
         if self.compute_dtype is None:
             examples = widen(examples)
         else:
@@ -116,6 +118,7 @@ class LocalView:
         self.step, self.burn_in, self.num_steps = step, burn_in, num_steps
         self.nbeta, self.localization = target.nbeta, target.localization
         self.origin, self.dimension = target.loss.model.weights, target.loss.model.dimension
+        self.parts = {PACKED: target.loss.packing.sizes}
         self.resolution = float(jnp.finfo(target.loss.compute_dtype or jnp.float32).eps)
         self.evaluations: Scalar | float = 0.0
         self._loss, self._reference, self._position = target.loss, target.reference, position

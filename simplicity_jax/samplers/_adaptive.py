@@ -13,8 +13,9 @@ from simplicity_jax.samplers._base import Local, Sampler, Scalar, StepScales
 from simplicity_jax.samplers._momentum import baoab, baoab_mobility
 from simplicity_jax.samplers._noise import draw_noise
 from simplicity_jax.samplers._preconditioner import (
-    Moments,
-    initial_moments,
+    Factors,
+    constant_factors,
+    expand,
     inverse_root_mass,
     update_moments,
 )
@@ -36,7 +37,8 @@ class Tuning(NamedTuple):
 class AdaptiveState(NamedTuple):
     momentum: Weights
     stiffest: Weights  # the power iteration's unit vector
-    moments: dict[str, Moments]
+    moments: Factors  # mean squares of the gradient
+    scale: Factors  # M^(-1/2)
     tuning: Tuning
 
 
@@ -48,18 +50,22 @@ class Adaptive(Sampler):
     prefers_control_variates: ClassVar[bool] = True
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> AdaptiveState:
-        momentum = draw_noise(key, position, "auto")
         zero = jnp.zeros((), jnp.result_type(*position.values()))
         tuning = Tuning(zero, zero + 1, zero + jnp.inf, zero, zero, zero, zero)
-        moments = initial_moments(position, _lightest_mass(local))
-        return AdaptiveState(momentum, _unit(momentum), moments, tuning)
+        return AdaptiveState(
+            optax.tree.zeros_like(position),
+            optax.tree.full_like(position, optax.tree.size(position) ** -0.5),
+            constant_factors(position, _lightest_mass(local)),
+            constant_factors(position, 1.0),
+            tuning,
+        )
 
     def step(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
     ) -> tuple[Weights, AdaptiveState]:
         tuning = state.tuning
         noise = draw_noise(key, position, "auto")
-        sizes = optax.tree.scale(tuning.time_step, inverse_root_mass(state.moments))
+        sizes = optax.tree.scale(tuning.time_step, expand(state.scale))
         retention = jnp.exp(-tuning.friction)
         moved = baoab(
             position,
@@ -82,7 +88,7 @@ class Adaptive(Sampler):
             restarts=tuning.restarts + 1,
         )
         position, momentum, tuning = optax.tree.where(
-            restart, (local.origin, noise, backed_off), (*moved, tuning)
+            restart, (local.origin, optax.tree.zeros_like(noise), backed_off), (*moved, tuning)
         )
         return position, state._replace(momentum=momentum, tuning=tuning)
 
@@ -93,31 +99,35 @@ class Adaptive(Sampler):
         learning = (local.step < _MASS_FIXED_AT * local.burn_in) & _finite(gradient)
         moments = update_moments(state.moments, gradient, _lightest_mass(local))
         moments = optax.tree.where(learning, moments, state.moments)
-        scale = inverse_root_mass(moments)
+        factors = inverse_root_mass(moments, local.parts)
+        scale = expand(factors)
 
         def change(other: Weights) -> Weights:
             return jax.tree.map(lambda s, a, b: s * (a - b), scale, other, gradient)
 
-        noise = optax.tree.norm(change(local.gradient_at(position, batch=1)), squared=True) / 2
+        noise = _norm(change(local.gradient_at(position, batch=1))) ** 2 / 2
 
         # One power iteration. A finite difference needs no second derivative and feels kinks.
         # The momentum mixed in holds whatever mode has begun to grow.
-        direction = _unit(optax.tree.add_scale(state.stiffest, 0.1, _unit(state.momentum)))
-        size = optax.tree.norm(optax.tree.div(position, scale))
+        direction = optax.tree.add_scale(
+            state.stiffest, 0.1 / optax.tree.size(position) ** 0.5, state.momentum
+        )
+        size = _norm(optax.tree.div(position, scale))
         above_rounding = max(1e-4, 4 * local.resolution) * size
         reach = jnp.maximum(jnp.maximum(2 * state.tuning.time_step, above_rounding), 1e-6)
         nearby = jax.tree.map(lambda w, s, v: w + reach * s * v, position, scale, direction)
         response = change(local.gradient_at(nearby))
-        curvature = optax.tree.norm(response) / reach
+        curvature = _norm(response) / (reach * _norm(direction))
 
         offset = optax.tree.div(optax.tree.sub(position, local.origin), scale)
-        spread = optax.tree.norm(offset) / jnp.sqrt(local.dimension)
+        spread = _norm(offset) / jnp.sqrt(local.dimension)
         tuning = self._retune(state.tuning, curvature, noise, spread, local)
         usable = jnp.isfinite(curvature + noise)
         return AdaptiveState(
             state.momentum,
             optax.tree.where(usable & (curvature > 0), _unit(response), state.stiffest),
             moments,
+            factors,
             optax.tree.where(usable, tuning, state.tuning),
         )
 
@@ -156,7 +166,7 @@ class Adaptive(Sampler):
 
     def scales(self, state: AdaptiveState) -> StepScales:
         tuning = state.tuning
-        stride = jax.tree.map(lambda s: (tuning.time_step * s) ** 2, inverse_root_mass(state.moments))
+        stride = jax.tree.map(lambda s: (tuning.time_step * s) ** 2, expand(state.scale))
         mobility = optax.tree.scale(baoab_mobility(1.0, jnp.exp(-tuning.friction)), stride)
         return StepScales(mobility, stride, euler=False)
 
@@ -174,12 +184,16 @@ def _lightest_mass(local: Local) -> Scalar:
     return jnp.where(local.localization > 0, local.localization, 1.0)
 
 
+def _norm(tree: Weights) -> Scalar:
+    return jnp.sqrt(optax.tree.vdot(tree, tree))
+
+
 def _unit(tree: Weights) -> Weights:
-    return optax.tree.scale(1 / optax.tree.norm(tree), tree)
+    return optax.tree.scale(1 / _norm(tree), tree)
 
 
 def _finite(tree: Weights) -> Array:
-    return jnp.isfinite(optax.tree.norm(tree))
+    return jnp.isfinite(_norm(tree))
 
 
 def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.01) -> Sampler:

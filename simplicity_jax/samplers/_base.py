@@ -1,5 +1,6 @@
 """The interface between a sampler and the chain that runs it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from flax import struct
@@ -20,6 +21,7 @@ class Local(Protocol):
     burn_in: int
     num_steps: int
     origin: Weights  # w*
+    parts: Mapping[str, Sequence[int]]  # for a vector that joins small arrays, their sizes
     nbeta: Scalar
     localization: Scalar
     dimension: Scalar | float  # how many weights move
@@ -61,7 +63,8 @@ class StepScales(NamedTuple):
 class Sampler(struct.PyTreeNode):
     """Dynamics for one chain. Subclasses are frozen dataclasses whose fields are pytree leaves.
 
-    Only `step` is required. A position is a flat dict of arrays in float32 or wider.
+    Only `step` is required. A position is a flat dict of arrays in float32 or wider,
+    in which the model's small arrays are joined into one vector.
 
     Example:
       >>> class Langevin(sj.samplers.Sampler):

@@ -32,5 +32,6 @@ def _signs(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
     # Words run along the last axis where it is long, which keeps the other axes' sharding.
     *rows, length = shape if shape and shape[-1] >= 32 else (math.prod(shape),)
     words = jax.random.bits(key, (*rows, -(-length // 32), 1), jnp.uint32)
+    words = jax.lax.optimization_barrier(words)
     bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return jnp.where(bits, 1.0, -1.0).reshape(*rows, -1)[..., :length].reshape(shape)

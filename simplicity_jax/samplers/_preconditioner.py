@@ -1,13 +1,15 @@
-"""A diagonal mass matrix, stored per array as a row factor and a column factor.
+"""A diagonal mass matrix, learned from gradients that the chain takes anyway.
 
-At equilibrium the mean square of a weight's gradient equals its mean curvature, so gradients
-that the chain takes anyway reveal the mass. The factoring is Adafactor's (Shazeer and Stern,
-2018): it averages out noise, and costs no copy of the weights.
+At equilibrium the mean square of a weight's gradient equals its mean curvature. A matrix keeps
+that as a row factor and a column factor, as Adafactor does (Shazeer and Stern, 2018), which
+averages out noise and costs no copy of the weights.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from simplicity_jax._model import Weights
@@ -17,44 +19,50 @@ _DECAY = 0.9
 # A flat weight can turn stiff, as when a dead unit wakes, so it keeps a share of its array's mass.
 _SHARED_MASS = 0.1
 
-
-class Moments(NamedTuple):
-    rows: Float[Array, "... 1"]
-    columns: Float[Array, "... columns"]
+Factors = dict[str, tuple[Float[Array, "..."], ...]]  # one for a vector; two that broadcast
 
 
-def initial_moments(position: Weights, floor: Scalar) -> dict[str, Moments]:
+def constant_factors(position: Weights, value: Scalar | float) -> Factors:
     return {
-        name: Moments(*(jnp.full_like(part, floor) for part in _marginals(w)))
+        name: tuple(jnp.full(part.shape, value, w.dtype) for part in _marginals(w))
         for name, w in position.items()
     }
 
 
-def update_moments(
-    moments: dict[str, Moments], gradient: Weights, floor: Scalar
-) -> dict[str, Moments]:
+def update_moments(moments: Factors, gradient: Weights, floor: Scalar) -> Factors:
     def update(old: Array, new: Array) -> Array:
         # The cap lets mass grow no faster than the curvature probe can follow.
         return jnp.maximum(_DECAY * old + (1 - _DECAY) * jnp.minimum(new, 10 * old), floor)
 
-    return {
-        name: Moments(*map(update, moments[name], _marginals(g**2))) for name, g in gradient.items()
-    }
+    return jax.tree.map(update, moments, {name: _marginals(g**2) for name, g in gradient.items()})
 
 
-def inverse_root_mass(moments: dict[str, Moments]) -> Weights:
-    """M^(-1/2), scaled so that the heaviest array has a mean mass of 1."""
-    heaviest = jnp.max(jnp.stack([m.columns.mean() for m in moments.values()]))
+def inverse_root_mass(moments: Factors, parts: Mapping[str, Sequence[int]]) -> Factors:
+    """M^(-1/2), scaled so that the heaviest of the model's arrays has a mean mass of 1."""
+    means = {name: _array_means(factors[0], parts.get(name)) for name, factors in moments.items()}
+    heaviest = jnp.max(jnp.stack([mean.max() for mean in means.values()]))
+    scales = {}
+    for name, factors in moments.items():
+        relative = [factors[0] / means[name], *(f / f.mean() for f in factors[1:])]
+        first, *rest = (((1 - _SHARED_MASS) * r + _SHARED_MASS) ** -0.5 for r in relative)
+        scales[name] = (jnp.sqrt(heaviest / means[name]) * first, *rest)
+    return scales
 
-    def factor(part: Array) -> Array:
-        return ((1 - _SHARED_MASS) * part / part.mean() + _SHARED_MASS) ** -0.5
 
-    return {
-        name: jnp.sqrt(heaviest / m.columns.mean()) * factor(m.rows) * factor(m.columns)
-        for name, m in moments.items()
-    }
+def expand(factors: Factors) -> Weights:
+    return {name: f[0] if len(f) == 1 else f[0] * f[1] for name, f in factors.items()}
 
 
-def _marginals(x: Array) -> tuple[Array, Array]:
-    leading = tuple(range(x.ndim - 1))
-    return x.mean(-1 if x.ndim else (), keepdims=True), x.mean(leading, keepdims=True)
+def _marginals(x: Array) -> tuple[Array, ...]:
+    if x.ndim < 2:
+        return (x,)
+    return x.mean(-1, keepdims=True), x.mean(tuple(range(x.ndim - 1)), keepdims=True)
+
+
+def _array_means(x: Array, sizes: Sequence[int] | None) -> Array:
+    """The mean of x; or, where x joins several arrays, for each entry the mean of its own."""
+    if sizes is None:
+        return x.mean()
+    owner = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    totals = jax.ops.segment_sum(x, owner, len(sizes), indices_are_sorted=True)
+    return (totals / np.array(sizes, x.dtype)).at[owner].get(mode="promise_in_bounds")

@@ -1,0 +1,143 @@
+"""Estimate against theory on random teachers, one stored row per finished teacher."""
+
+import dataclasses
+import json
+import math
+import pathlib
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from simplicity_jax import samplers
+from simplicity_jax._files import replace_atomically
+from simplicity_jax.dln._teachers import CLASSES, Teacher, make_teacher
+from simplicity_jax.llc.estimator import estimate_llc
+from simplicity_jax.llc.result import LLCResult
+from simplicity_jax.llc.status import Status
+
+FORMAT_VERSION = 1
+SAMPLERS = {
+    "default": samplers.adaptive,
+    "sgld": samplers.sgld,
+    "rmsprop-sgld": samplers.rmsprop_sgld,
+    "underdamped": samplers.underdamped,
+    "sgnht": samplers.sgnht,
+}
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One teacher and one way to sample it. None stands for the paper's setting."""
+
+    size_class: str = "1k"
+    family: str = "deepest"
+    seed: int = 0
+    index: int = 0
+    sampler: str = "default"
+    step_size: float | None = None
+    num_steps: int | None = None
+    batch_size: int = 500
+    num_chains: int = 1
+    widths: tuple[int, ...] | None = None
+    matmul_precision: str = "highest"
+
+    def teacher(self) -> Teacher:
+        seed = (self.seed, self.index)
+        return make_teacher(seed, self.family, self.size_class, widths=self.widths)
+
+    def estimate(self, teacher: Teacher, layers: Any = None, **overrides: Any) -> LLCResult:
+        """The LLC of the teacher's regression problem, at its own weights or at `layers`."""
+        size = CLASSES[self.size_class]
+        if self.sampler == "default":
+            sampler = samplers.adaptive(*([] if self.step_size is None else [self.step_size]))
+            # Tuning must fit in the paper's number of gradients too.
+            num_steps = self.num_steps or size.num_steps * 4 // 5
+            burn_in = num_steps // 2
+        else:
+            sampler = SAMPLERS[self.sampler](self.step_size or size.step_size)  # type: ignore[operator]
+            num_steps = self.num_steps or size.num_steps
+            burn_in = num_steps * 9 // 10
+        data_key, key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.index))
+        loss_fn, data = teacher.regression(data_key, size.n)
+        settings: dict[str, Any] = {
+            "sampler": sampler,
+            "num_steps": num_steps,
+            "burn_in": burn_in,
+            "num_chains": self.num_chains,
+            "batch_size": self.batch_size,
+            "matmul_precision": self.matmul_precision,
+        }
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This LLC is not reliable")  # the row says so
+            params = teacher.layers if layers is None else layers
+            return estimate_llc(key, loss_fn, params, data, **settings | overrides)
+
+    def run(self, **overrides: Any) -> Row:
+        teacher, started = self.teacher(), time.perf_counter()
+        result = self.estimate(teacher, **overrides)
+        return self.describe(teacher, result) | {"seconds": time.perf_counter() - started}
+
+    def describe(self, teacher: Teacher, result: LLCResult) -> Row:
+        finite = math.isfinite(result.llc)
+        return {
+            "trial": self.as_json(),
+            "widths": list(teacher.widths),
+            "layer_ranks": list(teacher.layer_ranks),
+            "parameters": sum(layer.size for layer in teacher.layers),
+            "theory": float(teacher.theory),
+            "llc": float(result.llc) if finite else None,
+            "stderr": float(result.stderr) if math.isfinite(result.stderr) else None,
+            "status": Status(int(result.status.max())).name,
+            "gradient_evaluations": int(result.gradient_evaluations.max()),
+            "device": jax.devices()[0].device_kind,
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"widths": self.widths and list(self.widths)}
+
+
+def run_trials(trials: Iterable[Trial], store: pathlib.Path | None, **overrides: Any) -> Iterator[Row]:
+    """Each trial's row: from `store` if it is there, otherwise computed and added to it."""
+    rows = read_rows(store) if store is not None and store.exists() else []
+    if store is not None:
+        write_rows(store, rows)  # an unwritable path should fail before the work, not after
+
+    def compute() -> Iterator[Row]:
+        for trial in trials:
+            row = next((row for row in rows if row["trial"] == trial.as_json()), None)
+            if row is None:
+                rows.append(row := trial.run(**overrides))
+                if store is not None:
+                    write_rows(store, rows)
+            yield row
+
+    return compute()
+
+
+def relative_error(row: Row) -> float:
+    """Signed; infinite for a run that diverged."""
+    return math.inf if row["llc"] is None else row["llc"] / row["theory"] - 1
+
+
+def read_rows(path: pathlib.Path) -> list[Row]:
+    try:
+        stored = json.loads(path.read_bytes())
+        version, rows = stored["format_version"], stored["teachers"]
+        if version == FORMAT_VERSION and not all("trial" in row for row in rows):
+            raise KeyError("trial")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is not a file of DLN results. Move it away or name another."
+        ) from error
+    if version != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}.")
+    return list(rows)
+
+
+def write_rows(path: pathlib.Path, rows: list[Row]) -> None:
+    with replace_atomically(path) as file:
+        file.write(json.dumps({"format_version": FORMAT_VERSION, "teachers": rows}, indent=1).encode())
