@@ -6,7 +6,7 @@ import math
 import pathlib
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from simplicity_jax.llc.result import LLCResult
 from simplicity_jax.llc.status import Status
 
 FORMAT_VERSION = 1
-SAMPLERS = {
+SAMPLERS: dict[str, Callable[..., samplers.Sampler]] = {
     "default": samplers.adaptive,
     "sgld": samplers.sgld,
     "rmsprop-sgld": samplers.rmsprop_sgld,
@@ -58,7 +58,9 @@ class Trial:
             num_steps = self.num_steps or size.num_steps * 4 // 5
             burn_in = num_steps // 2
         else:
-            sampler = SAMPLERS[self.sampler](self.step_size or size.step_size)  # type: ignore[operator]
+            sampler = SAMPLERS[self.sampler](
+                size.step_size if self.step_size is None else self.step_size
+            )
             num_steps = self.num_steps or size.num_steps
             burn_in = num_steps * 9 // 10
         data_key, key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.index))
@@ -100,7 +102,9 @@ class Trial:
         return dataclasses.asdict(self) | {"widths": self.widths and list(self.widths)}
 
 
-def run_trials(trials: Iterable[Trial], store: pathlib.Path | None, **overrides: Any) -> Iterator[Row]:
+def run_trials(
+    trials: Iterable[Trial], store: pathlib.Path | None, **overrides: Any
+) -> Iterator[Row]:
     """Each trial's row: from `store` if it is there, otherwise computed and added to it."""
     rows = read_rows(store) if store is not None and store.exists() else []
     if store is not None:
@@ -134,10 +138,14 @@ def read_rows(path: pathlib.Path) -> list[Row]:
             f"{path} is damaged, or is not a file of DLN results. Move it away or name another."
         ) from error
     if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}.")
+        raise ValueError(
+            f"{path} has format version {version}; this release reads {FORMAT_VERSION}."
+        )
     return list(rows)
 
 
 def write_rows(path: pathlib.Path, rows: list[Row]) -> None:
     with replace_atomically(path) as file:
-        file.write(json.dumps({"format_version": FORMAT_VERSION, "teachers": rows}, indent=1).encode())
+        file.write(
+            json.dumps({"format_version": FORMAT_VERSION, "teachers": rows}, indent=1).encode()
+        )

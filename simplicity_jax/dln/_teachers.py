@@ -110,7 +110,9 @@ def make_teacher(
         if family == "deepest":
             rank = int(rng.integers(min(shape), endpoint=True))
             return Teacher(family, shape, (rank,) * len(full), _aligned_layers(rng, shape, rank))
-        ranks = tuple(int(rng.integers(r, endpoint=True)) if rng.random() < 0.5 else r for r in full)
+        ranks = tuple(
+            int(rng.integers(r, endpoint=True)) if rng.random() < 0.5 else r for r in full
+        )
         if family == "paper" or _is_smooth(shape, ranks, full):
             return Teacher(family, shape, ranks, _xavier_layers(rng, shape, ranks))
     raise ValueError("No smooth teacher was found for these widths. Use fewer layers.")
@@ -152,7 +154,9 @@ def _examples(
 ) -> tuple[Float[Array, "batch in"], Float[Array, "batch out"]]:
     def example(index: Array) -> Array:
         row_key = jax.random.fold_in(key, index)
-        return jax.random.uniform(row_key, product.shape[:1], jnp.float32, -_INPUT_RANGE, _INPUT_RANGE)
+        return jax.random.uniform(
+            row_key, product.shape[:1], jnp.float32, -_INPUT_RANGE, _INPUT_RANGE
+        )
 
     inputs = jax.vmap(example)(indices)
     return inputs, jnp.matmul(inputs, product, precision="highest")

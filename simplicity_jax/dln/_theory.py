@@ -53,7 +53,9 @@ def jacobian_bound(widths: Sequence[int], layer_ranks: Sequence[int]) -> Fractio
     widths = check_widths(widths)
     if len(layer_ranks) != len(widths) - 1:
         raise ValueError(f"layer_ranks must hold {len(widths) - 1} ranks, one for each layer.")
-    ranks = [_check_rank("layer_ranks", r, min(widths[k : k + 2])) for k, r in enumerate(layer_ranks)]
+    ranks = [
+        _check_rank("layer_ranks", r, min(widths[k : k + 2])) for k, r in enumerate(layer_ranks)
+    ]
     before = [min([widths[0], *ranks[:k]]) for k in range(len(ranks))]
     after = [0] + [min([widths[-1], *ranks[k + 1 :]]) for k in range(len(ranks))]
     return Fraction(sum(b * (after[k + 1] - after[k]) for k, b in enumerate(before)), 2)

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from simplicity_jax._model import Weights
 from simplicity_jax.llc.data import Arrays, Generated
 from simplicity_jax.llc.inspection import Inspection, inspect_position
+from simplicity_jax.llc.loss import Batch
 from simplicity_jax.llc.schedule import Schedule, Segment
-from simplicity_jax.llc.target import Batch, LocalView, Target
+from simplicity_jax.llc.target import LocalView, Target
 from simplicity_jax.samplers._base import Sampler, Scalar
 
 # Each use of randomness has its own stream, keyed by chain and step alone, so that layout,
@@ -163,7 +164,9 @@ def _observe(problem: Problem, position: Weights) -> dict[str, PyTree]:
 
 
 def _store(buffers: PyTree, slot: Any, values: PyTree) -> PyTree:
-    return jax.tree.map(lambda all_, new: all_.at[slot].set(new.astype(all_.dtype)), buffers, values)
+    return jax.tree.map(
+        lambda all_, new: all_.at[slot].set(new.astype(all_.dtype)), buffers, values
+    )
 
 
 def _spend(chain: Chain, local: LocalView) -> Chain:

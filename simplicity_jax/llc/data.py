@@ -102,7 +102,7 @@ def open_source(data: Any, n: int | None, batch_size: int | None, full_batch: bo
     batch_size = batch_size if batch_size is None else check_count("batch_size", batch_size)
     source: Source
     if not callable(data) and not _is_stream(data, n):
-        source = _open_arrays(data, n, batch_size, full_batch)
+        source = open_arrays(data, batch_size, n, full_batch)
     elif full_batch:
         raise ValueError("This sampler needs all the data at every step. Pass data as arrays.")
     elif n is None:
@@ -120,12 +120,17 @@ def open_source(data: Any, n: int | None, batch_size: int | None, full_batch: bo
         source = Generated(make_batch, n, size)
     else:
         source = Stream(data, n, batch_size)
-    if source.batch_size > source.n:
-        raise ValueError(
-            f"batch_size ({source.batch_size}) is larger than the data ({source.n} examples). "
-            f"Use batch_size={source.n} or less."
-        )
+    _check_batch_size(source.batch_size, source.n)
     return source
+
+
+def _check_batch_size(batch_size: int, n: int) -> int:
+    if check_count("batch_size", batch_size) > n:
+        raise ValueError(
+            f"batch_size ({batch_size}) is larger than the data ({n} examples). "
+            f"Use batch_size={n} or less."
+        )
+    return int(batch_size)
 
 
 def sample_batch(source: Source, key: PRNGKeyArray) -> tuple[PyTree, Any]:
@@ -137,8 +142,8 @@ def _sample_on_device(source: Arrays | Generated, key: PRNGKeyArray) -> tuple[Py
     return source.sample(key)
 
 
-def _open_arrays(
-    data: PyTree, n: int | None, batch_size: int | None, full_batch: bool
+def open_arrays(
+    data: PyTree, batch_size: int | None, n: int | None = None, full_batch: bool = False
 ) -> Arrays | Mapped:
     length = count_examples("data", data)
     if n not in (None, length):
@@ -150,7 +155,8 @@ def _open_arrays(
         raise ValueError("data has over 2^30 examples. Pass an iterable of batches, and n.")
     if full_batch and batch_size not in (None, length):
         raise ValueError("This sampler needs all the data at every step. Leave batch_size out.")
-    size = batch_size or (length if full_batch else min(length, DEFAULT_BATCH_SIZE))
+    default = length if full_batch else min(length, DEFAULT_BATCH_SIZE)
+    size = default if batch_size is None else _check_batch_size(batch_size, length)
     if size < length and any(isinstance(x, np.memmap) for x in jax.tree.leaves(data)):
         return Mapped(data, length, size)
     return Arrays(jax.tree.map(jnp.asarray, data), length, size)

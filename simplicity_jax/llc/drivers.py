@@ -67,7 +67,9 @@ def run_traced(problem: Problem, layout: Layout, num_chains: int) -> Record:
         return _apply(moves.finish, layout, problem, _NO_SEGMENT, chains)
 
     records = jax.lax.map(run_round, _rounds(layout, num_chains))
-    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:])[:num_chains], records)
+    return jax.tree.map(
+        lambda x: x.reshape(math.prod(x.shape[:2]), *x.shape[2:])[:num_chains], records
+    )
 
 
 def run_from_host(
@@ -104,7 +106,9 @@ def run_from_host(
             chains = apply(moves.draw, segment, chains, indices)
         return jax.block_until_ready(chains)
 
-    segments = schedule.segments(min(layout.longest_segment, 25 if stepwise else schedule.num_steps))
+    segments = schedule.segments(
+        min(layout.longest_segment, 25 if stepwise else schedule.num_steps)
+    )
     records: list[Record] = []
     chains, done = apply(moves.start, _NO_SEGMENT, rounds[0], rounds[0]), 0
     if checkpointer is not None:
@@ -117,6 +121,7 @@ def run_from_host(
         desc="LLC",
         unit="step",
         delay=3,
+        mininterval=1,
         leave=False,
         disable=not progress or jax.process_index() > 0,
     ) as bar:

@@ -19,22 +19,19 @@ from simplicity_jax._checks import (
     check_key,
     check_positive,
     is_traced,
-    widen,
 )
-from simplicity_jax._devices import Devices, plan_placement
-from simplicity_jax._model import split_model
+from simplicity_jax._devices import Devices
 from simplicity_jax.llc.chain import Problem, derive_keys
 from simplicity_jax.llc.checkpoint import Checkpointer, fingerprint
 from simplicity_jax.llc.data import Arrays, HostSource, open_source, sample_batch
 from simplicity_jax.llc.drivers import run_from_host, run_traced
 from simplicity_jax.llc.layout import choose_layout
-from simplicity_jax.llc.masks import select_weights
-from simplicity_jax.llc.packing import pack
+from simplicity_jax.llc.loss import build_loss
 from simplicity_jax.llc.reference import losses_at_origin, prepare_reference
 from simplicity_jax.llc.result import LLCResult, summarize
 from simplicity_jax.llc.schedule import Schedule
 from simplicity_jax.llc.status import Status
-from simplicity_jax.llc.target import Loss, Target
+from simplicity_jax.llc.target import Target
 from simplicity_jax.samplers import Sampler, adaptive
 
 _DEFAULT_DRAWS = 1000
@@ -135,15 +132,9 @@ def estimate_llc(
         raise ValueError("nbeta defaults to n / log n, which needs two examples. Pass nbeta.")
     nbeta = check_positive("nbeta", source.n / math.log(source.n) if nbeta is None else nbeta)
     localization = check_positive("localization", localization, allow_zero=True)
-    model = split_model(params).restrict(select_weights(mask, params))
-    placement = plan_placement(devices, (model.weights, model.fixed))
-    model = placement.put(model.replace(weights=widen(model.weights)))
-    loss = Loss(
-        check_callable("loss_fn", loss_fn, "of params and a batch"),
-        *pack(model, placement),
-        _check_microbatches(microbatches, source.batch_size),
-        _check_dtype(compute_dtype),
-        matmul_precision,
+    microbatches = _check_microbatches(microbatches, source.batch_size)
+    loss, placement = build_loss(
+        loss_fn, params, mask, devices, microbatches, _check_dtype(compute_dtype), matmul_precision
     )
 
     feed = source if isinstance(source, HostSource) else None
@@ -188,7 +179,9 @@ def estimate_llc(
         "microbatches": loss.microbatches,
         "compute_dtype": loss.compute_dtype and loss.compute_dtype.name,
         "matmul_precision": matmul_precision,
-    } | {name: x for name, x in vars(sampler).items() if name not in _numbers(sampler) and _plain(x)}
+    } | {
+        name: x for name, x in vars(sampler).items() if name not in _numbers(sampler) and _plain(x)
+    }
 
     if traced:
         record = run_traced(problem, layout, num_chains)
@@ -197,7 +190,9 @@ def estimate_llc(
         if checkpoint_dir is not None:
             identity = settings | _identity(problem, layout.round_size, batch[0])
             first_loss = float(losses_at_origin(loss, batch[0]).mean())
-            checkpointer = Checkpointer(checkpoint_dir, checkpoint_every, identity, first_loss, feed)
+            checkpointer = Checkpointer(
+                checkpoint_dir, checkpoint_every, identity, first_loss, feed
+            )
         record = run_from_host(problem, layout, num_chains, feed, checkpointer, progress)
     result = summarize(record, target, _numbers(sampler), FrozenDict(settings))
     if not traced and not result.ok:
@@ -259,7 +254,9 @@ def _identity(problem: Problem, round_size: int, examples: Any) -> dict[str, Any
         "key": fingerprint(problem.key),
         "params": fingerprint(model.weights | model.fixed),
         "mask": [fingerprint(model.masks), *model.weights, *target.loss.packing.names],
-        "data": fingerprint(problem.source.data if isinstance(problem.source, Arrays) else examples),
+        "data": fingerprint(
+            problem.source.data if isinstance(problem.source, Arrays) else examples
+        ),
         "nbeta": float(target.nbeta),
         "localization": float(target.localization),
         "the sampler's arguments": fingerprint(problem.sampler),

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
 from simplicity_jax._devices import Placement, spec_of
-from simplicity_jax.llc.target import Loss
+from simplicity_jax.llc.loss import Loss
 
 # On CPU, vmap pays only while a step is short enough for its fixed costs to matter.
 _CPU_VECTORISED_WORK = 100_000  # weights times batch size

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from simplicity_jax._model import Leaf, all_paths, is_linen_variables, named_leaves, trainable_leaves
+from simplicity_jax._model import (
+    Leaf,
+    all_paths,
+    is_linen_variables,
+    named_leaves,
+    trainable_leaves,
+)
 
 
 def select_weights(mask: Any, params: Any) -> dict[str, Any]:

@@ -38,7 +38,9 @@ class Packing:
             for i, (name, part) in enumerate(zip(self.names, parts, strict=True)):
                 weights[name] = part.reshape(self.shapes[i]).astype(self.dtypes[i])
                 if self.shardings[i] is not None:
-                    weights[name] = jax.lax.with_sharding_constraint(weights[name], self.shardings[i])
+                    weights[name] = jax.lax.with_sharding_constraint(
+                        weights[name], self.shardings[i]
+                    )
         return weights
 
 

@@ -1,7 +1,5 @@
 """One look at w* before the chains start: its losses, and its gradient for control variates."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,11 +9,18 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from simplicity_jax._model import Weights
 from simplicity_jax.llc.data import Arrays, Mapped, Source, sample_batch
-from simplicity_jax.llc.target import Batch, Loss, Losses, Reference
+from simplicity_jax.llc.loss import Batch, Loss, Losses
+from simplicity_jax.llc.passes import fold_over_data
+from simplicity_jax.llc.target import Reference
 from simplicity_jax.samplers._base import Scalar
 
 
-def prepare_reference(
+def prepare_reference(*args: Any, traced: bool, **options: Any) -> Reference:
+    """See `_prepare`. Under a bare `vmap` its loops would compile again at every call."""
+    return (_prepare_compiled if traced else _prepare)(*args, traced=traced, **options)
+
+
+def _prepare(
     key: PRNGKeyArray,
     loss: Loss,
     source: Source,
@@ -38,7 +43,7 @@ def prepare_reference(
         return reference
 
     per_example = len(losses) == source.batch_size
-    table = _fold(_store_losses, jnp.zeros(source.n, losses.dtype), loss, source, traced)
+    table = fold_over_data(_store_losses, jnp.zeros(source.n, losses.dtype), loss, source, traced)
     reference = reference.replace(mean_loss=table.mean(), finite=jnp.isfinite(table).all())
     if per_example:
         # Where an example's loss depends on its batch, a looked-up baseline would be wrong.
@@ -52,7 +57,7 @@ def prepare_reference(
 
     def full_gradient() -> Weights:
         zeros = optax.tree.zeros_like(loss.model.weights)
-        return _fold(_add_gradient, zeros, loss, source, traced)
+        return fold_over_data(_add_gradient, zeros, loss, source, traced)
 
     if control_variates:
         return reference.replace(gradient=full_gradient(), evaluations=jnp.asarray(float(passes)))
@@ -63,8 +68,15 @@ def prepare_reference(
     reference = reference.replace(evaluations=2.0 + passes * useful)
     if not traced:
         return reference.replace(gradient=full_gradient() if useful else None)
-    gradient = jax.lax.cond(useful, full_gradient, lambda: optax.tree.zeros_like(loss.model.weights))
+    gradient = jax.lax.cond(
+        useful, full_gradient, lambda: optax.tree.zeros_like(loss.model.weights)
+    )
     return reference.replace(gradient=gradient, use_gradient=useful)
+
+
+_prepare_compiled = jax.jit(
+    _prepare, static_argnames=("examples_to_see", "control_variates", "traced")
+)
 
 
 @jax.jit
@@ -89,39 +101,9 @@ def _store_losses(table: Array, loss: Loss, examples: PyTree, start: Any, share:
     return jax.lax.dynamic_update_slice_in_dim(table, rows, start, 0)
 
 
-def _add_gradient(total: Weights, loss: Loss, examples: PyTree, start: Any, share: float) -> Weights:
+def _add_gradient(
+    total: Weights, loss: Loss, examples: PyTree, start: Any, share: float
+) -> Weights:
     return optax.tree.add_scale(
         total, share, loss.values_and_gradient(loss.model.weights, examples)[1]
     )
-
-
-def _fold(
-    update: Callable[..., PyTree], total: PyTree, loss: Loss, source: Arrays | Mapped, traced: bool
-) -> PyTree:
-    """Apply `update` to every example once, a batch at a time."""
-
-    def visit(start: Any, size: int, total: PyTree) -> PyTree:
-        if isinstance(source, Mapped):
-            return _update(update, total, loss, source.rows(start, size), start, size / source.n)
-        return _update_from(update, size, total, loss, source, start)
-
-    size = source.batch_size
-    whole, remainder = divmod(source.n, size)
-    if traced:
-        total = jax.lax.fori_loop(0, whole, lambda i, total: visit(i * size, size, total), total)
-    else:
-        for i in range(whole):
-            total = jax.block_until_ready(visit(i * size, size, total))
-    return visit(whole * size, remainder, total) if remainder else total
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _update(update: Callable[..., PyTree], total: PyTree, *args: Any) -> PyTree:
-    return update(total, *args)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _update_from(
-    update: Callable[..., PyTree], size: int, total: PyTree, loss: Loss, source: Arrays, start: Any
-) -> PyTree:
-    return update(total, loss, source.rows(start, size), start, size / source.n)

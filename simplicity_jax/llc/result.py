@@ -29,7 +29,8 @@ class LLCResult(struct.PyTreeNode):
       status: a `Status` code per chain.
       diagnostics: the evidence behind the status.
       observables: name to (chain, draw, ...) array; NaN for a chain that diverged.
-      tuned: the sampler's settings, as given or as it chose them, per chain.
+      sampler: the sampler's numeric arguments.
+      tuned: the settings that the sampler chose, per chain.
       gradient_evaluations: per chain, with tuning, control variates and diagnostics.
       loss: L(w*). Exact for data given as arrays no longer than the run; otherwise the mean
         over the chains' batches.
@@ -45,6 +46,7 @@ class LLCResult(struct.PyTreeNode):
     status: Int[Array, " chain"]
     diagnostics: Diagnostics
     observables: dict[str, PyTree]
+    sampler: dict[str, Scalar]
     tuned: dict[str, Float[Array, " chain"]]
     gradient_evaluations: Int[Array, " chain"]
     loss: Scalar
@@ -82,7 +84,9 @@ class LLCResult(struct.PyTreeNode):
         return {prefix + name: value for name, value in scalars.items()}
 
     def __repr__(self) -> str:
-        if isinstance(self.llc, jax.core.Tracer) or not isinstance(self.llc, jax.Array | np.ndarray):
+        if isinstance(self.llc, jax.core.Tracer) or not isinstance(
+            self.llc, jax.Array | np.ndarray
+        ):
             return f"LLCResult(llc={self.llc!r}, ...)"
         if np.ndim(self.llc):
             return f"LLCResult(llc={self.llc}, stderr={self.stderr}, ok={self.ok})"
@@ -128,7 +132,9 @@ def _summarize(
     inspected = record.inspections
     mean = jax.tree.map(lambda x: x.mean(where=kept[:, None]), inspected)
     num_inspected = kept.sum() * inspected.descent.shape[1]
-    descent_variance = inspected.descent.var(where=kept[:, None]) / jnp.maximum(num_inspected - 1, 1)
+    descent_variance = inspected.descent.var(where=kept[:, None]) / jnp.maximum(
+        num_inspected - 1, 1
+    )
     found = Diagnostics(
         diagnostics.split_rhat(draws, kept),
         diagnostics.effective_sample_size(draws, kept),
@@ -155,7 +161,8 @@ def _summarize(
         "status": status,
         "diagnostics": found,
         "observables": jax.tree.map(blank_diverged, record.observables),
-        "tuned": {name: jnp.full(kept.shape, x) for name, x in given.items()} | record.tuned,
+        "sampler": given,
+        "tuned": record.tuned,
         "gradient_evaluations": (record.evaluations + shared_evaluations).astype(int),
         "loss": record.baseline.mean() if mean_loss is None else mean_loss,
         "nbeta": nbeta,

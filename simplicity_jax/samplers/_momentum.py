@@ -26,7 +26,9 @@ def baoab(
     """Kick, half a drift, friction and noise, half a drift. The two half kicks are merged."""
     kicked = jax.tree.map(lambda p, g, h: p - h * g, momentum, gradient, sizes)
     momentum = jax.tree.map(lambda p, z: retention * p + noise_scale * z, kicked, noise)
-    position = jax.tree.map(lambda w, h, p, q: w + h / 2 * (p + q), position, sizes, kicked, momentum)
+    position = jax.tree.map(
+        lambda w, h, p, q: w + h / 2 * (p + q), position, sizes, kicked, momentum
+    )
     return position, momentum
 
 
@@ -114,7 +116,9 @@ def underdamped(
     )
 
 
-def sgnht(step_size: ArrayLike, *, diffusion: ArrayLike = 0.1, noise: Noise = "gaussian") -> Sampler:
+def sgnht(
+    step_size: ArrayLike, *, diffusion: ArrayLike = 0.1, noise: Noise = "gaussian"
+) -> Sampler:
     """The stochastic gradient Nose-Hoover thermostat.
 
     As `underdamped`, but the friction rises until the momenta have temperature 1, which absorbs

@@ -1,0 +1,3 @@
+from simplicity_jax.cli import main
+
+main()
