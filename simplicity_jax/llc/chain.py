@@ -52,17 +52,10 @@ class Chain(struct.PyTreeNode):
     record: Record
 
 
-@jax.jit
-def derive_keys(key: PRNGKeyArray) -> tuple[PRNGKeyArray, PRNGKeyArray]:
-    """Two Philox keys. On CPU every Threefry draw is a loop, slow to compile and to run."""
-    first, second = jax.random.bits(key, (2, 2), jnp.uint32)
-    return tuple(jax.random.wrap_key_data(bits, impl="philox4x32") for bits in (first, second))
-
-
 def stream_keys(key: PRNGKeyArray, index: Any, stream: int, step: Any) -> PRNGKeyArray:
     """Three keys: for the sampler, and for two batches."""
     step_key = jax.random.fold_in(jax.random.fold_in(key, index), 4 * step + stream)
-    return jax.lax.optimization_barrier(jax.random.split(step_key, 3))
+    return jax.random.split(step_key, 3)
 
 
 def start(problem: Problem, segment: Segment, index: Int[Array, ""], fed: HostBatches) -> Chain:

@@ -21,7 +21,8 @@ from simplicity_jax._checks import (
     is_traced,
 )
 from simplicity_jax._devices import Devices
-from simplicity_jax.llc.chain import Problem, derive_keys
+from simplicity_jax._random import derive_keys
+from simplicity_jax.llc.chain import Problem
 from simplicity_jax.llc.checkpoint import Checkpointer, fingerprint
 from simplicity_jax.llc.data import Arrays, HostSource, open_source, sample_batch
 from simplicity_jax.llc.drivers import run_from_host, run_traced
@@ -85,7 +86,7 @@ def estimate_llc(
       num_chains: independent chains.
       num_steps: steps per chain, burn-in included.
       burn_in: steps left out of the estimate. The default is half of them.
-      batch_size: examples per step. The default is 512, or all the data if that is less.
+      batch_size: examples per step. The default is all the data up to 2,048 examples, else 512.
       n: the number of training examples, where `data` does not show it.
       mask: which weights move: a pytree prefix of booleans or boolean arrays, a path pattern
         such as "Dense_0" or "*/kernel", an NNX filter, or a list of patterns and filters.

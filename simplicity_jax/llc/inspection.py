@@ -35,7 +35,7 @@ def inspect_position(
     mobility, stride = (_per_leaf(scale, position) for scale in scales[:2])
     gradient, other = local.gradient, local.gradient_at(position, batch=1)
     difference = optax.tree.sub(gradient, other)
-    noise_bias = _inner(mobility, difference, difference) / 8
+    noise_bias = _inner(mobility, difference, difference) / 8 - scales.cooling * local.excess
     step_bias = local.nbeta / 4 * _inner(mobility, local.loss_gradient, other) * scales.euler
 
     # The Metropolis test of a Langevin proposal with this sampler's stride, on this batch.

@@ -11,7 +11,6 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._checks import check_count, check_key, check_positive, count_examples, is_traced
-from simplicity_jax.llc.chain import derive_keys
 from simplicity_jax.llc.loss import Loss, build_loss
 from simplicity_jax.llc.packing import PACKED
 from simplicity_jax.llc.status import Status
@@ -77,7 +76,7 @@ def volume_llc(
       >>> abs(float(result.llc) - (1 / 2 + 1 / 4)) < 0.02
       True
     """
-    key, _ = derive_keys(check_key(key))
+    key = check_key(key)
     count_examples("data", data)
     loss, _ = build_loss(loss_fn, params, mask)
     size = sum(w.size for w in loss.model.weights.values())

@@ -27,6 +27,7 @@ _MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its f
 class Tuning(NamedTuple):
     time_step: Scalar  # h
     friction: Scalar  # per step
+    cooling: Scalar  # share of the injected noise that is left out
     ceiling: Scalar  # on h, lowered by each divergence
     curvature: Scalar  # top eigenvalue of the preconditioned Hessian of U
     noise: Scalar  # trace of the preconditioned gradient's covariance
@@ -51,7 +52,7 @@ class Adaptive(Sampler):
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> AdaptiveState:
         zero = jnp.zeros((), jnp.result_type(*position.values()))
-        tuning = Tuning(zero, zero + 1, zero + jnp.inf, zero, zero, zero, zero)
+        tuning = Tuning(zero, zero + 1, zero, zero + jnp.inf, zero, zero, zero, zero)
         return AdaptiveState(
             optax.tree.zeros_like(position),
             optax.tree.full_like(position, optax.tree.size(position) ** -0.5),
@@ -74,7 +75,7 @@ class Adaptive(Sampler):
             noise,
             sizes,
             retention,
-            jnp.sqrt(1 - retention**2),
+            jnp.sqrt((1 - retention**2) * (1 - tuning.cooling)),
         )
         tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
 
@@ -147,10 +148,10 @@ class Adaptive(Sampler):
         friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, precise), forgetful), 0.7)
         friction = jnp.where(tuning, friction, old.friction)
 
-        # Minibatch noise raises the estimate by mobility * noise / 4. Early on, ten times the
+        # Minibatch noise raises the estimate by mobility * noise / 4. Early on, five times the
         # final heat is allowed, to travel faster.
         progress = local.step / max(_MASS_FIXED_AT * local.burn_in, 1)
-        heat = self.heat * 10 ** jnp.clip(2 - 2 * progress, 0, 1)
+        heat = self.heat * 5 ** jnp.clip(2 - 2 * progress, 0, 1)
         cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
         stable = self.step_size / jnp.maximum(curvature, 1e-12)
         wanted = jnp.sqrt(jnp.minimum(stable, cool))
@@ -161,19 +162,22 @@ class Adaptive(Sampler):
         highest = jnp.minimum(growth * old.time_step, ceiling)
         time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
         time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
-        new = Tuning(time_step, friction, ceiling, curvature, noise, old.level, old.restarts)
+        # Injecting less noise by the same share cancels that heat to first order.
+        cooling = jnp.minimum(heat * jnp.minimum(time_step**2 / cool, 1), 0.5)
+        new = Tuning(time_step, friction, cooling, ceiling, curvature, noise, *old[-2:])
         return optax.tree.cast_like(new, old)
 
     def scales(self, state: AdaptiveState) -> StepScales:
         tuning = state.tuning
         stride = jax.tree.map(lambda s: (tuning.time_step * s) ** 2, expand(state.scale))
         mobility = optax.tree.scale(baoab_mobility(1.0, jnp.exp(-tuning.friction)), stride)
-        return StepScales(mobility, stride, euler=False)
+        return StepScales(mobility, stride, euler=False, cooling=tuning.cooling)
 
     def report(self, state: AdaptiveState) -> dict[str, Array]:
         return {
             "step_size": state.tuning.time_step**2,
             "momentum": jnp.exp(-state.tuning.friction),
+            "temperature": 1 - state.tuning.cooling,
             "curvature": state.tuning.curvature,
             "restarts": state.tuning.restarts,
         }
@@ -196,18 +200,18 @@ def _finite(tree: Weights) -> Array:
     return jnp.isfinite(_norm(tree))
 
 
-def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.01) -> Sampler:
+def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.02) -> Sampler:
     """The default sampler: `underdamped`, with its masses, step and friction tuned per chain.
 
     The squared step is the smaller of `step_size` over the top curvature, which is tracked along
     the chain, and the step at which minibatch noise raises the estimate by the share `heat`.
-    A chain that diverges during burn-in restarts from w* with a smaller step.
+    The injected noise is lowered to make up for that. A chain that diverges during burn-in restarts from w* with a smaller step.
 
     Args:
       step_size: the squared step times the top curvature. The dynamics are stable below 4.
-      heat: the relative bias from minibatch noise that is traded for speed.
+      heat: the share of the estimate that minibatch noise may supply.
 
     Example:
-      >>> careful = sj.samplers.adaptive(0.1, heat=0.003)
+      >>> careful = sj.samplers.adaptive(0.1, heat=0.005)
     """
-    return Adaptive(check_positive("step_size", step_size), check_positive("heat", heat))
+    return Adaptive(check_positive("step_size", step_size), check_positive("heat", heat, below=1))

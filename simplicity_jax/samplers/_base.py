@@ -53,11 +53,13 @@ class StepScales(NamedTuple):
       mobility: the mean move per step under a constant unit force (eps / 2 for SGLD).
       stride: the variance of one step's random move (eps for SGLD).
       euler: whether the step is of first order, and so is biased on a quadratic.
+      cooling: the share of the injected noise that is left out to offset minibatch noise.
     """
 
     mobility: ArrayLike | Weights
     stride: ArrayLike | Weights
     euler: bool
+    cooling: ArrayLike = 0.0
 
 
 class Sampler(struct.PyTreeNode):

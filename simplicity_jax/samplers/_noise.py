@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from simplicity_jax._model import Weights
+from simplicity_jax._random import bulk_key
 
 Noise = Literal["gaussian", "rademacher", "auto"]
 NOISE_KINDS = ("gaussian", "rademacher", "auto")
@@ -18,7 +19,8 @@ _AUTO_SIGNS_FROM = 1024
 
 def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise) -> Weights:
     noise = {}
-    for leaf_key, name in zip(jax.random.split(key, len(like)), sorted(like), strict=True):
+    keys = jax.random.split(key, len(like)) if len(like) > 1 else [key]
+    for leaf_key, name in zip(map(bulk_key, keys), sorted(like), strict=True):
         leaf = like[name]
         if kind == "rademacher" or (kind == "auto" and leaf.size >= _AUTO_SIGNS_FROM):
             noise[name] = _signs(leaf_key, leaf.shape).astype(leaf.dtype)
@@ -31,7 +33,8 @@ def _signs(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
     """+-1 from one random bit each; `jax.random.rademacher` spends 32."""
     # Words run along the last axis where it is long, which keeps the other axes' sharding.
     *rows, length = shape if shape and shape[-1] >= 32 else (math.prod(shape),)
-    words = jax.random.bits(key, (*rows, -(-length // 32), 1), jnp.uint32)
-    words = jax.lax.optimization_barrier(words)
+    pairs = jax.random.bits(key, (2, *rows, -(-length // 32), 1), jnp.uint32)
+    # Ending on a reduction stores the words. Otherwise XLA computes each again for every bit.
+    words = pairs.sum(0, jnp.uint32)
     bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return jnp.where(bits, 1.0, -1.0).reshape(*rows, -1)[..., :length].reshape(shape)
