@@ -89,6 +89,8 @@ def run_from_host(
                 # Staying one round ahead keeps the devices busy and the queue's memory bounded.
                 rounds[-1] = jax.device_get(rounds[-1])
                 bar.update(per_round)
+            else:
+                bar.unpause()  # compiling is no reason to show a bar
             rounds.append(fitted)
         stacked = jax.tree.map(lambda *parts: np.stack(parts), *jax.device_get(rounds))
         bar.update(total - bar.n)

@@ -1,0 +1,253 @@
+"""Fine-tuning a pretrained BERT on CoLA: plain, with embedding mixup, and with the ED penalty."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from sklearn.metrics import matthews_corrcoef
+
+from benchmarks.common import regularizers
+from benchmarks.common.bert import Bert, Embedded, Pretrained, load_pretrained
+from benchmarks.common.data import Sentences, fingerprint, load_cola, split, take
+from benchmarks.common.files import StudyError
+from benchmarks.common.plots import plot_methods
+from benchmarks.common.study import (
+    Method,
+    Metrics,
+    Scale,
+    Study,
+    chosen_scale,
+    command_line,
+    short_errors,
+)
+from benchmarks.common.training import (
+    Scalar,
+    State,
+    Training,
+    accuracy,
+    adamw,
+    descend,
+    loss_and_gradient,
+    on_batches,
+    predict,
+)
+from simplicity_jax.degree import degree_penalty, sine_ramp
+
+WEIGHT_DECAY = 0.01
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BERT_BASE = "google-bert/bert-base-uncased"
+METHODS = {
+    "plain": Method("Plain", "weight decay", (WEIGHT_DECAY, 0.1, 1.0)),
+    "mixup": Method("Mixup", "alpha", (0.2, 1.0, 0.05)),
+    "ed": Method("ED, anchored", "weight", (0.3, 1.0, 0.1)),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextScale(Scale):
+    model: str
+    tuned_layers: int | None  # from the top; None for all, and the embeddings too
+    length: int
+    train_size: int | None
+    validation_size: int
+    test_size: int | None = None
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    micro_batches: int = 1
+
+
+SCALES = {
+    "smoke": TextScale(
+        model=MINILM, tuned_layers=1, length=12, train_size=64, validation_size=32, test_size=32,
+        epochs=2, batch_size=16, learning_rate=3e-4, seeds=(1, 2), num_candidates=2,
+    ),
+    "cpu": TextScale(
+        model=BERT_BASE, tuned_layers=1, length=16, train_size=4000, validation_size=1000,
+        epochs=2, batch_size=32, learning_rate=2e-4, num_candidates=2,
+    ),
+    "paper": TextScale(
+        model=BERT_BASE, tuned_layers=None, length=48, train_size=None,
+        validation_size=1000, epochs=3, batch_size=32, learning_rate=2e-5, micro_batches=4,
+    ),
+}  # fmt: skip
+
+
+class Examples(NamedTuple):
+    inputs: Any  # tokens and their mask or, above frozen layers, those layers' outputs
+    labels: Int[np.ndarray, " example"]
+
+
+class TextExperiment:
+    def __init__(
+        self,
+        scale: TextScale,
+        pretrained: Pretrained,
+        train: Sentences,
+        test: Sentences,
+        study: Study,
+    ) -> None:
+        self.scale, self.pretrained = scale, pretrained
+        self.model = Bert(pretrained.config)
+        layers = pretrained.config.num_hidden_layers
+        tuned = layers if scale.tuned_layers is None else scale.tuned_layers
+        if not 1 <= tuned <= layers:
+            raise StudyError(f"tuned_layers must be from 1 to {layers}; got {tuned}.")
+        self.frozen_depth = layers - tuned
+        frozen = ["embeddings", *(f"layers_{i}" for i in range(self.frozen_depth))]
+        self.encoder = {
+            name: part
+            for name, part in pretrained.params.items()
+            if scale.tuned_layers is None or name not in frozen
+        }
+        validation, train = split(train, scale.validation_size, scale.train_size)
+        self.train_set = self.prepare(study, "train", train)
+        self.validation_set = self.prepare(study, "validation", validation)
+        self.test_set = self.prepare(study, "test", *split(test, scale.test_size))
+        self.num_steps = scale.epochs * (len(train.labels) // scale.batch_size)
+
+    def prepare(self, study: Study, name: str, sentences: Sentences) -> Examples:
+        """Frozen layers run once here, not at every step of every run."""
+        inputs = self.pretrained.tokenize(sentences.texts, self.scale.length)
+        if self.scale.tuned_layers is None:
+            return Examples(inputs, sentences.labels)
+
+        def compute() -> Embedded:
+            params = jax.device_put(self.pretrained.params)
+            return predict(functools.partial(self.lower_layers, params), inputs, batch_size=32)
+
+        return Examples(study.compute_once(name, compute, Embedded._make(inputs)), sentences.labels)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def lower_layers(self, params: PyTree, inputs: tuple[Array, Array]) -> Any:
+        return self.model.apply({"params": params}, *inputs, self.frozen_depth, method="embed")
+
+    def embed(self, params: PyTree, inputs: Any) -> Embedded:
+        return self.lower_layers(params, inputs) if self.scale.tuned_layers is None else inputs
+
+    def classify(self, params: PyTree, x: Embedded, key: PRNGKeyArray | None = None) -> Any:
+        """Logits; with a key, under Dropout."""
+        train, rngs = key is not None, None if key is None else {"dropout": key}
+        variables = {"params": params}
+        return self.model.apply(
+            variables, x, self.frozen_depth, train, method="classify", rngs=rngs
+        )
+
+    def probabilities(self, params: PyTree, x: Embedded) -> Float[Array, "batch class"]:
+        return jax.nn.softmax(self.classify(params, x))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def logits(self, params: PyTree, inputs: Any) -> Float[Array, "batch class"]:
+        return self.classify(params, self.embed(params, inputs))
+
+    def start(self, method: str, setting: float, seed: int) -> Training:
+        kernel = 0.02 * jax.random.normal(jax.random.key(seed), (self.model.config.hidden_size, 2))
+        head = {"kernel": kernel, "bias": np.zeros(2, np.float32)}
+        params = jax.device_put(self.encoder | {"head": head})
+        state = State(params, self.optimizer(method, setting).init(params))
+        step_fn = functools.partial(self.step, method, setting)
+        advance = on_batches(step_fn, self.train_set, self.scale.batch_size, seed)
+        return Training(state, advance, self.num_steps)
+
+    def optimizer(self, method: str, setting: float) -> optax.GradientTransformation:
+        decay = setting if method == "plain" else WEIGHT_DECAY
+        return adamw(self.scale.learning_rate, self.num_steps, decay)
+
+    @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
+    def step(
+        self,
+        method: str,
+        setting: float,
+        state: State,
+        key: PRNGKeyArray,
+        step: int,
+        batch: Examples,
+    ) -> tuple[State, Scalar]:
+        loss_fn = functools.partial(self.loss, method, setting, step)
+        loss, gradient = loss_and_gradient(
+            loss_fn, state.params, jax.random.fold_in(key, step), batch, self.scale.micro_batches
+        )
+        return descend(self.optimizer(method, setting), state, gradient), loss
+
+    def loss(
+        self,
+        method: str,
+        setting: float,
+        step: int,
+        params: PyTree,
+        key: PRNGKeyArray,
+        batch: Examples,
+    ) -> Scalar:
+        dropout_key, method_key = jax.random.split(key)
+        embedded, targets = self.embed(params, batch.inputs), jax.nn.one_hot(batch.labels, 2)
+        if method == "mixup":
+            embedded, targets = regularizers.mixup(method_key, (embedded, targets), setting)
+        logits = self.classify(params, embedded, dropout_key)
+        loss = optax.softmax_cross_entropy(logits, targets).mean()
+        if method != "ed":
+            return loss
+        penalty = degree_penalty(method_key, self.probabilities, params, embedded, labels=targets)
+        return loss + sine_ramp(setting, self.num_steps // 3)(step) * penalty
+
+    def scores(self, params: PyTree, data: Examples) -> Metrics:
+        logits = predict(functools.partial(self.logits, params), data.inputs, batch_size=32)
+        correct = accuracy(logits, data.labels)
+        matthews = 100 * float(matthews_corrcoef(data.labels, logits.argmax(-1)))
+        return {"matthews": matthews if np.isfinite(correct) else np.nan, "accuracy": correct}
+
+    def validate(self, params: PyTree) -> float:
+        return self.scores(params, self.validation_set)["matthews"]
+
+    def test(self, params: PyTree) -> Metrics:
+        seen = self.scores(params, take(self.train_set, slice(self.scale.validation_size)))
+        return self.scores(params, self.test_set) | {"train_matthews": seen["matthews"]}
+
+
+def distance_from_original(name: str, pretrained: Pretrained, texts: np.ndarray) -> float:
+    """The largest difference from the last hidden states of the PyTorch model."""
+    try:
+        import torch
+        from transformers import AutoModel, AutoTokenizer
+    except ImportError as error:
+        raise StudyError("--check-encoder needs: pip install torch transformers") from error
+    batch = AutoTokenizer.from_pretrained(name)(texts.tolist(), padding=True, return_tensors="pt")
+    with torch.no_grad():
+        original = AutoModel.from_pretrained(name, use_safetensors=True)(**batch).last_hidden_state
+    tokens, present = pretrained.tokenize(texts, original.shape[1])
+    depth = pretrained.config.num_hidden_layers
+    embed = functools.partial(Bert(pretrained.config).apply, depth=depth, method="embed")
+    ours = jax.jit(embed)({"params": pretrained.params}, tokens, present).vectors
+    return float(np.abs(ours - original.numpy())[present > 0].max())
+
+
+@short_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = command_line(__doc__, SCALES)
+    parser.add_argument("--model", help="a BERT on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "--check-encoder", action="store_true", help="only compare with the PyTorch model"
+    )
+    arguments = parser.parse_args(argv)
+    scale = chosen_scale(arguments, SCALES)
+    scale = dataclasses.replace(scale, model=arguments.model or scale.model)
+    train, test = load_cola(arguments.data_dir)
+    pretrained = load_pretrained(scale.model)
+    if arguments.check_encoder:
+        distance = distance_from_original(scale.model, pretrained, test.texts[:32])
+        print(f"Largest difference from the original's hidden states: {distance:.2g}")
+        if not distance < 1e-3:
+            raise StudyError(f"The Flax encoder does not reproduce {scale.model}.")
+        return
+    study = Study("penalty_text", arguments, scale, fingerprint((train, test)))
+    if results := study.compare(TextExperiment(scale, pretrained, train, test, study), METHODS):
+        axes = {"matthews": "Test Matthews correlation (%)", "accuracy": "Test accuracy (%)"}
+        plot_methods(results, axes, study.folder / "results.png")
+
+
+if __name__ == "__main__":
+    main()
