@@ -75,7 +75,9 @@ def rivals(out: Path, seed: int) -> None:
             yield summary(teachers(store, sgld, COMPARED), family, "paper's SGLD")
             grid = [Trial(name, family, seed, 0, "rmsprop-sgld", size) for size in RMSPROP_STEPS]
             best = min(grid, key=tuning_error)
-            yield summary(teachers(store, best, COMPARED), family, f"RMSProp-SGLD {best.step_size:g}")
+            yield summary(
+                teachers(store, best, COMPARED), family, f"RMSProp-SGLD {best.step_size:g}"
+            )
 
     print_table(HEADER, rows())
 
@@ -120,7 +122,9 @@ def uncertified(out: Path, seed: int) -> None:
             bounded = [row for row in map(against_jacobian, found) if row["theory"]]
             yield summary(bounded, "paper, against a nonzero Jacobian bound", "default")
             trials = [Trial(name, "smooth", seed, index) for index in range(COMPARED)]
-            found = [stored(out / f"sgd-{name}-{seed}-{t.index}.json", at_sgd_minimum, t) for t in trials]
+            found = [
+                stored(out / f"sgd-{name}-{seed}-{t.index}.json", at_sgd_minimum, t) for t in trials
+            ]
             yield summary(found, "SGD minima, against Aoyagi", "default")
 
     print_table(HEADER, rows())
@@ -143,8 +147,12 @@ def cost(trial: Trial) -> dict[str, Any]:
 
 def time_to_accuracy(out: Path, seed: int) -> None:
     def runs(sampler: str, steps: int) -> list[dict[str, Any]]:
-        trials = [Trial("1k", "deepest", seed, i, sampler, num_steps=steps) for i in range(COMPARED)]
-        return [stored(out / f"cost-{sampler}-{steps}-{seed}-{t.index}.json", cost, t) for t in trials]
+        trials = [
+            Trial("1k", "deepest", seed, i, sampler, num_steps=steps) for i in range(COMPARED)
+        ]
+        return [
+            stored(out / f"cost-{sampler}-{steps}-{seed}-{t.index}.json", cost, t) for t in trials
+        ]
 
     def row(sampler: str, steps: int, errors: list[Any], seconds: list[float]) -> list[Any]:
         sizes = np.nan_to_num(np.abs(np.array(errors, float)), nan=np.inf)
@@ -167,11 +175,15 @@ def time_to_accuracy(out: Path, seed: int) -> None:
 def large(out: Path, seed: int) -> None:
     """Depth, batch and steps are cut to what a CPU does in minutes."""
     short = functools.partial(Trial, seed=seed, batch_size=128)
+    widths = np.random.default_rng(seed).integers(400, 1000, (5, 4), endpoint=True).tolist()
     trials = [
-        *(short("1M", CERTIFIED[i % 2], index=i, num_steps=1000) for i in range(5)),
-        short("10M", "deepest", num_steps=600, widths=(1500, 2000, 1800, 1900)),
-        short("10M", "smooth", index=1, num_steps=600, widths=(1200, 2000, 2000, 1800)),
-        short("100M", "deepest", num_steps=240, widths=(3000,) * 12),
+        short("1M", CERTIFIED[i % 2], index=i, num_steps=2000, widths=tuple(shape))
+        for i, shape in enumerate(widths)
+    ]
+    trials += [
+        short("10M", "deepest", num_steps=800, widths=(1500, 2000, 1800, 1900)),
+        short("10M", "smooth", index=1, num_steps=800, widths=(1200, 2000, 2000, 1800)),
+        short("100M", "deepest", num_steps=200, widths=(3000,) * 12),
     ]
     print(_report.HEADER)
     for row in run_trials(trials, out / "large.json", progress=False):

@@ -119,7 +119,9 @@ def time_plain_step(case: Case, repeats: int) -> dict[str, float]:
 
 def time_devinterp(case: Case, repeats: int) -> dict[str, float]:
     """The difference between a long and a short chain, which leaves its set-up out."""
-    chain = devinterp_chain(*case.arrays(), case.batch_size, lr=STEP_SIZE, nbeta=NBETA, localization=1)
+    chain = devinterp_chain(
+        *case.arrays(), case.batch_size, lr=STEP_SIZE, nbeta=NBETA, localization=1
+    )
     steps = min(case.num_steps, 2000)
     with contextlib.redirect_stderr(io.StringIO()):
         short, long = (
@@ -155,7 +157,10 @@ def table_row(name: str, columns: dict[str, dict[str, Any]]) -> list[str]:
     floor = columns["floor"][name] or columns["plain step"][name]
     return [
         name,
-        *(f"{1e6 * x['step']:,.1f}" if x else "not installed" for x in (devinterp, plain, best, floor)),
+        *(
+            f"{1e6 * x['step']:,.1f}" if x else "not installed"
+            for x in (devinterp, plain, best, floor)
+        ),
         f"{devinterp['step'] / best['step']:.2f}x" if devinterp else "",
         f"{best['step'] / floor['step']:.2f}x",
         f"{plain['compile']:.1f}, {best['compile']:.1f}",

@@ -42,7 +42,9 @@ def singular(product: float, target: float, powers: float, nbeta: float = 100.0)
     """`two_weights` at a = b = sqrt(target)."""
     data, origin = np.array([[product, target, powers]]), np.full(2, target**0.5)
     llc = quadrature(lambda w: two_weights(w, data[0]), origin, nbeta)
-    return Exact(two_weights, origin, jnp.asarray(data), nbeta, llc, 2 * nbeta * (powers + 6 * product))
+    return Exact(
+        two_weights, origin, jnp.asarray(data), nbeta, llc, 2 * nbeta * (powers + 6 * product)
+    )
 
 
 def quadrature(

@@ -22,7 +22,9 @@ class Case(NamedTuple):
         rng = np.random.default_rng(0)
         cnn = [(3, 3, 3, 32), (3, 3, 32, 64), (8 * 8 * 64, 10)]
         shapes = [(self.width, self.width)] * self.depth if self.width else cnn
-        weights = [rng.standard_normal(s, np.float32) / float(np.prod(s[:-1])) ** 0.5 for s in shapes]
+        weights = [
+            rng.standard_normal(s, np.float32) / float(np.prod(s[:-1])) ** 0.5 for s in shapes
+        ]
         row = (self.width,) if self.width else (32, 32, 3)
         inputs = rng.standard_normal((self.n, *row), np.float32)
         parts = np.array_split(inputs, max(1, self.n // 256))
@@ -35,7 +37,9 @@ def forward(weights: list[Any], x: Float[Array, "batch ..."]) -> Float[Array, "b
             x = x.reshape(len(x), -1) @ w
         else:
             layout = ("NHWC", "HWIO", "NHWC")
-            x = jax.nn.relu(jax.lax.conv_general_dilated(x, w, (2, 2), [(1, 1)] * 2, None, None, layout))
+            x = jax.nn.relu(
+                jax.lax.conv_general_dilated(x, w, (2, 2), [(1, 1)] * 2, None, None, layout)
+            )
     return x
 
 

@@ -83,12 +83,15 @@ class Diagnostics(struct.PyTreeNode):
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
 # that are significant and yet too small to matter.
 _MAX_HEAT = 0.07
-_MAX_DRIFT = 0.04
-_MAX_STDERR = 0.07
+_MAX_SPREAD = 0.04
+_MAX_STDERR = 0.08
 _MAX_DESCENT = 0.25
-_MAX_RHAT = 1.1
-# Errors are judged against at least this, the LLC of a single regular weight.
-_SMALLEST_SCALE = 0.5
+_MAX_RHAT = 1.2
+# (share, standard errors). Even a slight climb counts once it is certain, because it can go on
+# for many times the length of the run.
+_MAX_DRIFTS = ((0.04, 4), (0.01, 6))
+# Near zero, errors are judged against this instead: the LLC of one weight with a quartic loss.
+_SMALLEST_SCALE = 0.25
 
 
 def judge(
@@ -97,8 +100,9 @@ def judge(
     scale = jnp.maximum(jnp.abs(llc), _SMALLEST_SCALE)
     descended = found.descent - 3 * found.descent_stderr > _MAX_DESCENT * (scale + found.descent)
     hot = found.step_bias + found.noise_bias > _MAX_HEAT * scale
-    drifting = jnp.abs(found.drift) > jnp.maximum(_MAX_DRIFT * scale, 3 * found.drift_stderr)
-    apart = (found.rhat > _MAX_RHAT) & (stderr > _MAX_DRIFT * scale)
+    limits = [jnp.maximum(share * jnp.abs(llc), z * found.drift_stderr) for share, z in _MAX_DRIFTS]
+    drifting = jnp.abs(found.drift) > jnp.minimum(*limits)
+    apart = (found.rhat > _MAX_RHAT) & (stderr > _MAX_SPREAD * jnp.abs(llc))
     faults = {
         Status.NON_FINITE_LOSS: ~finite,
         Status.DIVERGED: diverged,

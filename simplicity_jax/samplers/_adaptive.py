@@ -21,6 +21,8 @@ from simplicity_jax.samplers._preconditioner import (
 )
 
 _FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what w* allows
+_EARLY_HEAT = 0.3
+_HEAT_GROWS_FROM = 500
 _MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
 
 
@@ -148,10 +150,13 @@ class Adaptive(Sampler):
         friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, precise), forgetful), 0.7)
         friction = jnp.where(tuning, friction, old.friction)
 
-        # Minibatch noise raises the estimate by mobility * noise / 4. Early on, five times the
-        # final heat is allowed, to travel faster.
+        # Minibatch noise raises the estimate by mobility * noise / 4. The first half of burn-in
+        # runs hotter: stiff directions cool quickly afterwards, and slow ones get further.
         progress = local.step / max(_MASS_FIXED_AT * local.burn_in, 1)
-        heat = self.heat * 5 ** jnp.clip(2 - 2 * progress, 0, 1)
+        # The heat is measured to about level^(-1/2), so a large estimate can afford more of it.
+        final = self.heat * jnp.clip(jnp.sqrt(level / _HEAT_GROWS_FROM), 1, 10)
+        final = jnp.minimum(final, _EARLY_HEAT)
+        heat = final * (_EARLY_HEAT / final) ** jnp.clip(3 - 3 * progress, 0, 1)
         cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
         stable = self.step_size / jnp.maximum(curvature, 1e-12)
         wanted = jnp.sqrt(jnp.minimum(stable, cool))
@@ -163,7 +168,7 @@ class Adaptive(Sampler):
         time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
         time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
         # Injecting less noise by the same share cancels that heat to first order.
-        cooling = jnp.minimum(heat * jnp.minimum(time_step**2 / cool, 1), 0.5)
+        cooling = jnp.minimum(heat * time_step**2 / cool, final)
         new = Tuning(time_step, friction, cooling, ceiling, curvature, noise, *old[-2:])
         return optax.tree.cast_like(new, old)
 
@@ -209,7 +214,8 @@ def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.02) -> Sampler:
 
     Args:
       step_size: the squared step times the top curvature. The dynamics are stable below 4.
-      heat: the share of the estimate that minibatch noise may supply.
+      heat: the share of the estimate that minibatch noise may supply. Past an estimate of 500 it
+        grows with the estimate's square root, at most tenfold and to 0.3.
 
     Example:
       >>> careful = sj.samplers.adaptive(0.1, heat=0.005)
