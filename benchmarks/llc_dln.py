@@ -20,7 +20,7 @@ from simplicity_jax.dln._teachers import CLASSES, squared_error
 
 SMALL = ("1k", "10k")
 CERTIFIED = ("deepest", "smooth")
-COMPARED = 6  # teachers in each row but the default's on certified teachers
+COMPARED = 5  # teachers in each row but the default's on certified teachers
 RMSPROP_STEPS = (3e-8, 3e-7, 3e-6)
 DEFAULT_RUNS = (250, 500, 1000)
 SGLD_RUNS = (2500, 5000, 10_000, 20_000, 40_000, 80_000)
@@ -66,7 +66,7 @@ def rivals(out: Path, seed: int) -> None:
     store = out / "rivals.json"
 
     def tuning_error(first: Trial) -> float:
-        found = teachers(store, dataclasses.replace(first, seed=0), 2)
+        found = teachers(store, dataclasses.replace(first, seed=0), 1)
         return float(np.mean(np.abs([relative_error(row) for row in found])))
 
     def rows() -> Iterator[list[Any]]:
@@ -177,7 +177,7 @@ def large(out: Path, seed: int) -> None:
     short = functools.partial(Trial, seed=seed, batch_size=128)
     widths = np.random.default_rng(seed).integers(400, 1000, (5, 4), endpoint=True).tolist()
     trials = [
-        short("1M", CERTIFIED[i % 2], index=i, num_steps=2000, widths=tuple(shape))
+        short("1M", CERTIFIED[i % 2], index=i, num_steps=1600, widths=tuple(shape))
         for i, shape in enumerate(widths)
     ]
     trials += [

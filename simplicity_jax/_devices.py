@@ -106,6 +106,22 @@ def plan_placement(devices: Devices, weights: PyTree) -> Placement:
     return Placement(mesh, tuple(axis for axis in mesh.axis_names if axis not in model_axes))
 
 
+def vary_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Inside a caller's `shard_map`, mark `tree` as differing between devices wherever `like` does.
+
+    Loops need that of their state, and without it a gradient at shared weights would be summed
+    over the devices.
+    """
+
+    def varying(leaf: Any) -> frozenset[str]:
+        return frozenset(jax.typeof(leaf).manual_axis_type.varying)
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(like)))
+    if not axes:
+        return tree
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
+
+
 def spec_of(leaf: Any) -> P:
     sharding = _named_sharding(leaf)
     return sharding.spec if sharding and not sharding.is_fully_replicated else P()

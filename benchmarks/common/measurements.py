@@ -12,14 +12,13 @@ from benchmarks.common.files import read_json, write_json
 FORMAT_VERSION = 1
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, stores: bool = True) -> argparse.ArgumentParser:
     # Statuses go into the tables, and many runs here are bad on purpose.
     warnings.filterwarnings("ignore", "This LLC is not reliable")
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument(
-        "--out", type=Path, default=Path("out"), help="finished parts are kept here"
-    )
-    parser.add_argument("--seed", type=int, default=1, help="the library was tuned on seed 0")
+    if stores:
+        parser.add_argument("--out", type=Path, default=Path("out"), help="keeps finished parts")
+    parser.add_argument("--seed", type=int, default=2, help="the library was tuned on seeds 0 and 1")
     return parser
 
 

@@ -117,6 +117,8 @@ def run_trials(
                 rows.append(row := trial.run(**overrides))
                 if store is not None:
                     write_rows(store, rows)
+                if len(rows) % 10 == 0:
+                    jax.clear_caches()  # every teacher has its own shapes, and programs pile up
             yield row
 
     return compute()

@@ -9,6 +9,7 @@ import optax
 from flax import struct
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from simplicity_jax._devices import vary_like
 from simplicity_jax._model import Weights
 from simplicity_jax.llc.data import Arrays, Generated
 from simplicity_jax.llc.inspection import Inspection, inspect_position
@@ -77,7 +78,7 @@ def start(problem: Problem, segment: Segment, index: Int[Array, ""], fed: HostBa
     )
     # Python numbers in a state would change type after one step, and compile everything twice.
     state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)) if _weak(x) else x, state)
-    return Chain(index, origin, state, record)
+    return vary_like(Chain(index, origin, state, record), problem.key)
 
 
 def step_once(problem: Problem, segment: Segment, chain: Chain, fed: HostBatches) -> Chain:

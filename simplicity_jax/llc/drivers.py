@@ -39,8 +39,11 @@ def _apply(
     return layout.placement.gather(result) if move is moves.finish else layout.constrain(result)
 
 
-_apply_in_place = jax.jit(_apply, static_argnums=(0, 1), donate_argnums=4)
-_apply_afresh = jax.jit(_apply, static_argnums=(0, 1))
+@functools.cache
+def _compiled_apply(in_place: bool, frugal: bool) -> Any:
+    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if frugal else None
+    donated = (4,) if in_place else ()
+    return jax.jit(_apply, static_argnums=(0, 1), donate_argnums=donated, compiler_options=options)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -89,7 +92,7 @@ def run_from_host(
         if feed is not None and move in _NEEDS:
             step = segment.stop if move is moves.inspect else segment.start
             fed = _fetch(feed, problem, indices, step, *_NEEDS[move])
-        call = _apply_afresh if move in (moves.start, moves.finish) else _apply_in_place
+        call = _compiled_apply(move not in (moves.start, moves.finish), layout.frugal)
         return call(move, layout, problem, segment, chains, fed)
 
     def run_segment(segment: Segment, chains: Chain, indices: np.ndarray) -> Chain:

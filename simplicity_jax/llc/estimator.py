@@ -20,7 +20,7 @@ from simplicity_jax._checks import (
     check_positive,
     is_traced,
 )
-from simplicity_jax._devices import Devices
+from simplicity_jax._devices import Devices, vary_like
 from simplicity_jax._random import derive_keys
 from simplicity_jax.llc.chain import Problem
 from simplicity_jax.llc.checkpoint import Checkpointer, fingerprint
@@ -148,6 +148,9 @@ def estimate_llc(
         )
     chain_key, reference_key = derive_keys(key)
     chain_key, loss, on_device, sampler, watched = placement.put((chain_key, *arrays[1:]))
+    if traced:
+        inputs = (chain_key, loss, on_device, sampler, nbeta, localization)
+        chain_key, loss, on_device, sampler, nbeta, localization = vary_like(inputs, inputs)
     batch = sample_batch(feed or on_device, reference_key)
     nbeta, localization = (jnp.asarray(x, float) for x in (nbeta, localization))
 

@@ -26,35 +26,47 @@ def inspect_position(
 ) -> Inspection:
     """On a quadratic, each bias has exactly the expectation by which it shifts the estimate."""
     offset = optax.tree.sub(position, local.origin)
-    distance = jnp.sqrt(optax.tree.vdot(offset, offset))
-    descent = -local.nbeta / 2 * optax.tree.vdot(local.evaluate(local.origin)[1], offset)
+    distance = jnp.sqrt(local.inner(offset, offset))
+    descent = -local.nbeta / 2 * local.inner(local.evaluate(local.origin)[1], offset)
     if scales is None:
         unknown = jnp.asarray(jnp.nan)
         return Inspection(distance, descent, unknown, unknown, unknown)
 
-    mobility, stride = (_per_leaf(scale, position) for scale in scales[:2])
-    gradient, other = local.gradient, local.gradient_at(position, batch=1)
-    difference = optax.tree.sub(gradient, other)
-    noise_bias = _inner(mobility, difference, difference) / 8 - scales.cooling * local.excess
-    step_bias = local.nbeta / 4 * _inner(mobility, local.loss_gradient, other) * scales.euler
+    def inner(metric: Any, first: Weights, second: Weights) -> Scalar:
+        return local.inner(optax.tree.mul(_per_leaf(metric, position), first), second)
+
+    here = local.loss_gradient
+    other = local.evaluate(position, batch=1)[1]
+    difference = optax.tree.sub(here, other)
+    noise_bias = local.nbeta**2 / 8 * inner(scales.mobility, difference, difference)
+    noise_bias -= scales.cooling * local.excess
+    step_bias = jnp.zeros(())
+    if scales.euler:
+        step_bias = (
+            local.nbeta / 4 * inner(scales.mobility, here, local.with_prior(position, other))
+        )
 
     # The Metropolis test of a Langevin proposal with this sampler's stride, on this batch.
-    noise = model.masked(draw_noise(key, position, "auto"))
-    move = jax.tree.map(lambda s, g, z: jnp.sqrt(s) * z - s / 2 * g, stride, gradient, noise)
-    proposal = optax.tree.add(position, move)
-    excess, loss_gradient = local.evaluate(proposal)
-    there = local.with_prior(proposal, loss_gradient)
-    slope = optax.tree.vdot(move, optax.tree.add(local.loss_gradient, loss_gradient))
-    # The prior is quadratic, so its terms cancel here exactly.
-    curvature_error = excess - local.excess - local.nbeta / 2 * slope
-    change = _inner(stride, optax.tree.sub(there, gradient), optax.tree.add(there, gradient)) / 8
-    acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(-curvature_error - change, 0)))
+    proposal = jax.tree.map(
+        lambda w, s, g, z: (
+            w + (jnp.sqrt(s) * z - s / 2 * g) + 0 * (noise_bias + step_bias)
+        ),  # waits
+        position,
+        _per_leaf(scales.stride, position),
+        local.gradient,
+        model.masked(draw_noise(key, position, "auto")),
+    )
+    force_before = inner(scales.stride, local.gradient, local.gradient)
+    slope_before = local.inner(optax.tree.sub(proposal, position), here)
+    excess, there = local.evaluate(proposal)
+    slope_after = local.inner(optax.tree.sub(proposal, position), there)
+    force = local.with_prior(proposal, there)
+    # The prior is quadratic, so the trapezoid rule makes no error on it.
+    error = excess - local.excess - local.nbeta / 2 * (slope_before + slope_after)
+    log_ratio = -error - (inner(scales.stride, force, force) - force_before) / 8
+    acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(log_ratio, 0)))
     return Inspection(distance, descent, noise_bias, step_bias, acceptance)
 
 
 def _per_leaf(scale: Any, like: Weights) -> Weights:
     return scale if isinstance(scale, dict) else dict.fromkeys(like, scale)
-
-
-def _inner(metric: Weights, first: Weights, second: Weights) -> Scalar:
-    return optax.tree.vdot(optax.tree.mul(metric, first), second)

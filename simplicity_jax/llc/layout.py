@@ -17,6 +17,7 @@ from simplicity_jax.llc.loss import Loss
 # On CPU, vmap pays only while a step is short enough for its fixed costs to matter.
 _CPU_VECTORISED_WORK = 100_000  # weights times batch size
 _CPU_MEMORY = 2 * 2**30  # allowed for vectorised chains; only small models are vectorised there
+_FRUGAL_FROM = 2**23  # weights
 _COPIES_PER_CHAIN = 10
 _WORK_PER_CALL = 2e10  # weights times examples; a second or two on CPU
 
@@ -26,6 +27,7 @@ class Layout:
     placement: Placement
     width: int  # chains vectorised on each lane
     stepwise: bool  # one step per call from the host, in place of a compiled loop
+    frugal: bool  # have XLA's CPU backend order its work for memory, not for concurrency
     longest_segment: int
     weight_specs: tuple[tuple[str, tuple[int, ...], PartitionSpec], ...]
 
@@ -73,6 +75,7 @@ def choose_layout(
         placement,
         math.ceil(per_lane / rounds),
         stepwise,
+        on_cpu and optax.tree.size(weights) >= _FRUGAL_FROM,
         int(min(max(_WORK_PER_CALL // work, 1), 2000)),
         tuple((name, w.shape, spec_of(w)) for name, w in weights.items()),
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from simplicity_jax._checks import check_callable, is_float, widen
 from simplicity_jax._devices import Devices, Placement, plan_placement
@@ -33,10 +33,16 @@ class Loss(struct.PyTreeNode):
             return self._whole(weights, examples)
         return jax.lax.map(functools.partial(self._whole, weights), parts).ravel()
 
-    def values_and_gradient(self, weights: Weights, examples: PyTree) -> tuple[Losses, Weights]:
+    def values_and_gradient(
+        self, weights: Weights, examples: PyTree, wait_for: ArrayLike = 0.0
+    ) -> tuple[Losses, Weights]:
+        """The backward pass starts only once `wait_for`, a zero, has been computed."""
+
         def differentiate(part: PyTree) -> tuple[Losses, Weights]:
             losses, pull_back = jax.vjp(lambda w: self._whole(w, part), weights)
-            return losses, self.model.masked(*pull_back(jnp.full_like(losses, 1 / losses.size)))
+            return losses, self.model.masked(
+                *pull_back(jnp.full_like(losses, 1 / losses.size + wait_for))
+            )
 
         def accumulate(total: Weights, part: PyTree) -> tuple[Weights, Losses]:
             losses, gradient = differentiate(part)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from simplicity_jax._devices import vary_like
 from simplicity_jax.llc.data import Arrays, Mapped
 
 
@@ -27,6 +28,7 @@ def fold_over_data(
     size = source.batch_size
     whole, remainder = divmod(source.n, size)
     if traced:
+        total = vary_like(total, (shared, source.data))
         total = jax.lax.fori_loop(0, whole, lambda i, total: visit(i * size, size, total), total)
     else:
         for i in range(whole):

@@ -54,6 +54,7 @@ class LocalView:
         self.resolution = float(jnp.finfo(target.loss.compute_dtype or jnp.float32).eps)
         self.evaluations: Scalar | float = 0.0
         self._loss, self._reference, self._position = target.loss, target.reference, position
+        self._latest: Scalar | float = 0.0
         self._batch = functools.cache(batch)
         self._anchor = functools.cache(self._evaluate_anchor)
         # Filled now, or a sampler's inner loop would own the cached value. XLA drops it if unused.
@@ -93,12 +94,23 @@ class LocalView:
         """nbeta (L - L(w*)) and grad L, both less the batch's own error at w*."""
         self.evaluations += 1
         baseline, error = self._anchor(batch)
-        losses, gradient = self._loss.values_and_gradient(position, self._batch(batch)[0])
+        losses, gradient = self._loss.values_and_gradient(
+            position, self._batch(batch)[0], self._latest
+        )
         difference = (losses - baseline).mean()
         if error is not None:
-            difference -= optax.tree.vdot(error, optax.tree.sub(position, self.origin))
+            difference -= self.inner(error, optax.tree.sub(position, self.origin))
             gradient = optax.tree.sub(gradient, error)
         return self.nbeta * difference, gradient
+
+    def inner(self, first: Weights, second: Weights) -> Scalar:
+        # Left to itself, XLA's CPU scheduler forms all products and gradients before it sums any,
+        # a copy of the weights each. A zero made from the latest sum keeps them in program order.
+        total = jnp.zeros(())
+        for name, a in first.items():
+            total += jnp.sum((a + self._latest) * (second[name] + self._latest))
+            self._latest = 0 * jnp.nan_to_num(total)
+        return total
 
     def with_prior(self, position: Weights, loss_gradient: Weights) -> Weights:
         return jax.tree.map(
@@ -123,7 +135,7 @@ class LocalView:
             return _when(reference.use_table, lambda: table[indices], recomputed)
 
         def corrected() -> tuple[Losses, Weights]:
-            losses, gradient = self._loss.values_and_gradient(self.origin, examples)
+            losses, gradient = self._loss.values_and_gradient(self.origin, examples, self._latest)
             return losses, optax.tree.sub(gradient, reference.gradient)
 
         if reference.gradient is None:

@@ -98,8 +98,11 @@ class Adaptive(Sampler):
     def adapt(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
     ) -> AdaptiveState:
+        def norm(tree: Weights) -> Scalar:
+            return jnp.sqrt(local.inner(tree, tree))
+
         gradient = local.gradient
-        learning = (local.step < _MASS_FIXED_AT * local.burn_in) & _finite(gradient)
+        learning = (local.step < _MASS_FIXED_AT * local.burn_in) & jnp.isfinite(norm(gradient))
         moments = update_moments(state.moments, gradient, _lightest_mass(local))
         moments = optax.tree.where(learning, moments, state.moments)
         factors = inverse_root_mass(moments, local.parts)
@@ -108,27 +111,30 @@ class Adaptive(Sampler):
         def change(other: Weights) -> Weights:
             return jax.tree.map(lambda s, a, b: s * (a - b), scale, other, gradient)
 
-        noise = _norm(change(local.gradient_at(position, batch=1))) ** 2 / 2
+        noise = norm(change(local.gradient_at(position, batch=1))) ** 2 / 2
 
         # One power iteration. A finite difference needs no second derivative and feels kinks.
         # The momentum mixed in holds whatever mode has begun to grow.
         direction = optax.tree.add_scale(
             state.stiffest, 0.1 / optax.tree.size(position) ** 0.5, state.momentum
         )
-        size = _norm(optax.tree.div(position, scale))
+        size = norm(optax.tree.div(position, scale))
         above_rounding = max(1e-4, 4 * local.resolution) * size
         reach = jnp.maximum(jnp.maximum(2 * state.tuning.time_step, above_rounding), 1e-6)
         nearby = jax.tree.map(lambda w, s, v: w + reach * s * v, position, scale, direction)
         response = change(local.gradient_at(nearby))
-        curvature = _norm(response) / (reach * _norm(direction))
+        strength = norm(response)
+        curvature = strength / (reach * norm(direction))
 
         offset = optax.tree.div(optax.tree.sub(position, local.origin), scale)
-        spread = _norm(offset) / jnp.sqrt(local.dimension)
+        spread = norm(offset) / jnp.sqrt(local.dimension)
         tuning = self._retune(state.tuning, curvature, noise, spread, local)
         usable = jnp.isfinite(curvature + noise)
         return AdaptiveState(
             state.momentum,
-            optax.tree.where(usable & (curvature > 0), _unit(response), state.stiffest),
+            optax.tree.where(
+                usable & (curvature > 0), optax.tree.scale(1 / strength, response), state.stiffest
+            ),
             moments,
             factors,
             optax.tree.where(usable, tuning, state.tuning),
@@ -193,24 +199,13 @@ def _lightest_mass(local: Local) -> Scalar:
     return jnp.where(local.localization > 0, local.localization, 1.0)
 
 
-def _norm(tree: Weights) -> Scalar:
-    return jnp.sqrt(optax.tree.vdot(tree, tree))
-
-
-def _unit(tree: Weights) -> Weights:
-    return optax.tree.scale(1 / _norm(tree), tree)
-
-
-def _finite(tree: Weights) -> Array:
-    return jnp.isfinite(_norm(tree))
-
-
 def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.02) -> Sampler:
     """The default sampler: `underdamped`, with its masses, step and friction tuned per chain.
 
     The squared step is the smaller of `step_size` over the top curvature, which is tracked along
     the chain, and the step at which minibatch noise raises the estimate by the share `heat`.
-    The injected noise is lowered to make up for that. A chain that diverges during burn-in restarts from w* with a smaller step.
+    The injected noise is lowered to make up for that. A chain that diverges during burn-in
+    restarts from w* with a smaller step.
 
     Args:
       step_size: the squared step times the top curvature. The dynamics are stable below 4.

@@ -42,6 +42,9 @@ class Local(Protocol):
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
         """The gradient of U anywhere. In `adapt`, batch 1 is a second, independent batch."""
 
+    def inner(self, first: Weights, second: Weights) -> Scalar:
+        """The inner product, in little memory and without gathering sharded arrays."""
+
     def potential(self, position: Weights) -> Scalar:
         """U - U(w*) on this step's batch, as a differentiable function."""
 

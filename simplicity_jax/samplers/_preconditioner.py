@@ -18,6 +18,9 @@ from simplicity_jax.samplers._base import Scalar
 _DECAY = 0.9
 # A flat weight can turn stiff, as when a dead unit wakes, so it keeps a share of its array's mass.
 _SHARED_MASS = 0.1
+# Between arrays. One that races ahead makes the others stiffer, and so lighter still by comparison,
+# until their steps drown in float32 rounding.
+_MAX_MASS_RATIO = 30
 
 Factors = dict[str, tuple[Float[Array, "..."], ...]]  # one for a vector; two that broadcast
 
@@ -45,7 +48,8 @@ def inverse_root_mass(moments: Factors, parts: Mapping[str, Sequence[int]]) -> F
     for name, factors in moments.items():
         relative = [factors[0] / means[name], *(f / f.mean() for f in factors[1:])]
         first, *rest = (((1 - _SHARED_MASS) * r + _SHARED_MASS) ** -0.5 for r in relative)
-        scales[name] = (jnp.sqrt(heaviest / means[name]) * first, *rest)
+        lightness = jnp.minimum(heaviest / means[name], _MAX_MASS_RATIO)
+        scales[name] = (jnp.sqrt(lightness) * first, *rest)
     return scales
 
 

@@ -1,0 +1,71 @@
+"""Problems that several test files share, so that they also share compiled programs."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import simplicity_jax as sj
+
+KEY = jax.random.key(0)
+ZEROS = np.zeros(64, np.float32)
+unchecked = pytest.mark.filterwarnings("ignore:This LLC is not reliable")
+
+
+def quadratic(w, constants):
+    return jnp.sum(w**2) / 2 + constants
+
+
+def run_q(params=None, data=ZEROS, loss_fn=quadratic, key=KEY, **options):
+    """L = |w|^2 / 2 with ten weights, nbeta = 100 and gamma = 1: exactly 4.950."""
+    settings = {"nbeta": 100.0, "sampler": sj.samplers.sgld(1e-3), "batch_size": 8}
+    settings |= {"num_chains": 8, "num_steps": 20_000, "burn_in": 1000, "progress": False}
+    params = jnp.zeros(10) if params is None else params
+    return sj.estimate_llc(key, loss_fn, params, data, **settings | options)
+
+
+def squared_error(w, batch):
+    return (batch[0] @ w - batch[1]) ** 2 / 2
+
+
+def regression(n=256, size=4, noise=0.5):
+    """The least-squares optimum, and its data."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((n, size)) * np.geomspace(1, 0.5, size)
+    y = x @ rng.standard_normal(size) + noise * rng.standard_normal(n)
+    return np.linalg.lstsq(x, y)[0].astype(np.float32), (x.astype(np.float32), y.astype(np.float32))
+
+
+def exact_llc(hessian_eigenvalues, nbeta, localization=1.0):
+    stiffness = nbeta * np.asarray(hessian_eigenvalues)
+    return np.sum(stiffness / (2 * (stiffness + localization)))
+
+
+def run_regression(params=None, data=None, loss_fn=squared_error, key=KEY, **options):
+    """A short run with noisy batches, for comparing chains with each other."""
+    optimum, examples = regression()
+    settings = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
+    settings |= {"batch_size": 16, "progress": False}
+    params, data = optimum if params is None else params, examples if data is None else data
+    return sj.estimate_llc(key, loss_fn, params, data, **settings | options)
+
+
+def assert_same_chains(first, second, tolerance=2e-3):
+    np.testing.assert_allclose(first.trace, second.trace, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listener(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)

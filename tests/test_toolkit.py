@@ -1,0 +1,282 @@
+import functools
+import io
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from matplotlib.figure import Figure
+from problems import KEY, compilations, regression, run_regression, squared_error, unchecked
+
+import simplicity_jax as sj
+
+pytestmark = unchecked
+OPTIMUM, (X, Y) = regression()
+NBETA, HESSIAN, RESIDUALS = 256 / np.log(256), X.T @ X / 256, X @ OPTIMUM - Y
+
+
+def probes(w):
+    return squared_error(w, (X[:6], Y[:6]))
+
+
+def mean_loss(w):
+    return squared_error(w, (X, Y)).mean()
+
+
+@functools.cache
+def sampled(component=False):
+    return run_regression(
+        sampler=sj.samplers.underdamped(0.02, momentum=0.5),
+        mask=np.arange(4) < 2 if component else None,
+        observables={"probes": probes, "loss": mean_loss},
+        batch_size=256,
+        num_chains=128,
+        num_steps=2100,
+        burn_in=100,
+    )
+
+
+def covariance(size):
+    """Of the Gaussian posterior in which the first `size` weights move."""
+    inverse = np.linalg.inv(NBETA * HESSIAN[:size, :size] + np.eye(size))
+    return np.pad(inverse, (0, 4 - size))
+
+
+def test_wbic_of_a_linear_gaussian_model():
+    excess = np.trace(HESSIAN @ covariance(4)) / 2
+    assert sampled().wbic == pytest.approx(256 * (np.mean(RESIDUALS**2) / 2 + excess), rel=0.003)
+
+
+def test_influence_of_a_linear_gaussian_model():
+    kernel = X[:6] @ covariance(4) @ X[:6].T
+    exact = -(np.outer(RESIDUALS[:6], RESIDUALS[:6]) * kernel + kernel**2 / 2)
+    draws, spread = sampled().observables["probes"], np.sqrt(-np.diag(exact))
+    assert draws.shape == (128, 1000, 6)
+    scale = np.outer(spread, spread)
+    np.testing.assert_allclose(
+        sj.influence(draws, draws[..., :2]) / scale[:, :2], (exact / scale)[:, :2], atol=0.04
+    )
+    np.testing.assert_allclose(
+        sj.influence(draws, draws, correlation=True), exact / scale, atol=0.02
+    )
+
+
+def test_susceptibility_of_a_linear_gaussian_model():
+    part, whole = covariance(2), covariance(4)
+    gaps = HESSIAN - X[:6, :, None] * X[:6, None]
+    moved = np.trace(HESSIAN @ part) / 2
+    exact = [
+        np.trace(HESSIAN @ part @ gap @ part) / 2 + moved * np.trace(gap @ (part - whole)) / 2
+        for gap in gaps
+    ]
+    found = sj.susceptibility(sampled(component=True), sampled())
+    np.testing.assert_allclose(found, exact, atol=0.06 * np.abs(exact).max())
+    with pytest.raises(ValueError, match="need the observables"):
+        sj.susceptibility(sampled(), sampled(), probes="other")
+
+
+def test_influence_equals_numpy_and_skips_diverged_chains():
+    rng = np.random.default_rng(0)
+    losses, tokens = 1000 + rng.random((3, 50, 4)), rng.random((3, 50, 2, 3))
+    losses[1], tokens[..., 0, 0] = np.nan, 0.1
+    a, b = losses[::2].reshape(100, -1), tokens[::2].reshape(100, -1)
+    expected = -np.cov(a.T, b.T)[:4, 4:].reshape(4, 2, 3)
+    np.testing.assert_allclose(sj.influence(losses, tokens), expected, atol=1e-5)
+    assert (sj.influence(losses, tokens, correlation=True)[:, 0, 0] == 0).all()
+    with pytest.raises(ValueError, match="same \\(chain, draw\\)"):
+        sj.influence(losses, tokens[:, :9])
+
+
+def test_influence_needs_little_more_memory_than_its_inputs():
+    shapes = [jax.ShapeDtypeStruct((4, 500, size), jnp.float32) for size in (10_000, 1000)]
+    memory = jax.jit(sj.influence).lower(*shapes).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * memory.argument_size_in_bytes
+
+
+def test_draws_line_up_with_the_trace():
+    result = run_regression(observables={"loss": mean_loss}, batch_size=256, burn_in=0, thin=7)
+    excess = NBETA * (result.observables["loss"] - result.loss)
+    np.testing.assert_allclose(excess, result.trace[:, ::7], atol=1e-4)
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit])
+def test_baselines_on_a_quadratic(transform):
+    def measure(fn, **options):
+        return transform(lambda w: fn(KEY, squared_error, w, (X, Y), **options))(OPTIMUM)
+
+    def top(matrix):
+        return np.linalg.eigvalsh(matrix)[-1]
+
+    b, batched = sj.baselines, {"batch_size": 100}
+    scaled = HESSIAN * np.abs(np.outer(OPTIMUM, OPTIMUM))
+    assert measure(b.top_eigenvalue, **batched) == pytest.approx(top(HESSIAN), rel=1e-3)
+    assert measure(b.hessian_trace, num_probes=200, **batched) == pytest.approx(
+        np.trace(HESSIAN), rel=0.02
+    )
+    assert measure(b.sharpness, radius=0.5, **batched) == pytest.approx(top(HESSIAN) / 8, rel=0.01)
+    assert measure(b.adaptive_sharpness, **batched) == pytest.approx(top(scaled) / 8, rel=0.01)
+    assert measure(b.parameter_norm) == pytest.approx(np.linalg.norm(OPTIMUM))
+    part = {"mask": np.arange(4) >= 2}
+    assert measure(b.top_eigenvalue, **part) == pytest.approx(top(HESSIAN[2:, 2:]), rel=1e-3)
+
+
+def test_top_eigenvalue_is_the_largest_not_the_largest_in_size():
+    eigenvalues = np.float32([[-9, 2, 2, 0.5]])
+    found = sj.baselines.top_eigenvalue(KEY, lambda w, h: h @ w**2 / 2, jnp.ones(4), eigenvalues)
+    assert found == pytest.approx(2, rel=1e-3)
+
+
+def linear_model(x, y):
+    w = numpyro.sample("w", dist.Normal().expand([4]).to_event(1))
+    sigma = numpyro.sample("sigma", dist.HalfNormal())
+    with numpyro.plate("examples", len(x)):
+        numpyro.sample("y", dist.Normal(x @ w, sigma), obs=y)
+
+
+def reduced_rank_model(x, y):
+    a = numpyro.sample("a", dist.Normal().expand([5, 3]).to_event(2))
+    b = numpyro.sample("b", dist.Normal().expand([3, 5]).to_event(2))
+    numpyro.sample("y", dist.Normal(x @ a @ b).to_event(1), obs=y)
+
+
+def test_a_regular_numpyro_model_has_half_its_dimension():
+    point = {"w": OPTIMUM, "sigma": RESIDUALS.std()}
+    result = sj.numpyro_llc(KEY, linear_model, point, (X, Y), num_steps=8000).check()
+    assert result.llc == pytest.approx(5 / 2, rel=0.06)
+    least = 256 * (np.log(2 * np.pi * np.mean(RESIDUALS**2)) + 1) / 2
+    assert result.wbic == pytest.approx(least + 5 / 2 * np.log(256), abs=1)
+    with pytest.raises(ValueError, match="exactly the sites"):
+        sj.numpyro_llc(KEY, linear_model, {"w": OPTIMUM}, (X, Y))
+
+
+def test_reduced_rank_regression_in_numpyro():
+    data = {"x": np.random.default_rng(0).standard_normal((100, 5)), "y": np.zeros((100, 5))}
+    point = {"a": np.zeros((5, 3)), "b": np.zeros((3, 5))}
+    result = sj.numpyro_llc(KEY, reduced_rank_model, point, data, nbeta=1e4, num_steps=8000)
+    assert result.llc == pytest.approx(
+        float(sj.dln.learning_coefficient([5, 3, 5], 0)[0]), rel=0.08
+    )
+
+
+def bend(w, x):
+    return jnp.tanh(x * w)
+
+
+MEASURES = {
+    "llc": lambda key, w: run_regression(w, key=key),
+    "ed": lambda key, w: sj.effective_degree(key, bend, w, X, num_paths=20),
+    "size": lambda key, w: np.abs(w).sum(),
+}
+
+
+@functools.cache
+def tracked():
+    tracker = sj.Tracker(KEY, MEASURES, every=10)
+    tracker.update(0, OPTIMUM)
+    with compilations() as compiled:
+        logs = [tracker.update(step, OPTIMUM * (1 + step / 1000)) for step in range(1, 21)]
+    return tracker, logs, compiled
+
+
+def test_tracker_measures_when_due_with_one_compilation():
+    tracker, logs, compiled = tracked()
+    assert not compiled and list(tracker.history) == [0, 10, 20]
+    assert [bool(log) for log in logs] == ([False] * 9 + [True]) * 2
+    assert {"llc/llc", "llc/rhat", "ed/ed", "size"} <= set(logs[-1])
+    assert all(type(value) is float for value in logs[-1].values())
+    _, values, errors, _ = tracker.curve("llc")
+    assert np.ptp(values) < errors.min()  # common random numbers
+
+
+def test_comparison_uses_the_shared_noise():
+    first, last = (tracked()[0].history[step] for step in (0, 20))
+    change = sj.compare(first["ed"], last["ed"])
+    assert change.differs and 0 < change.difference < first["ed"].stderr
+    assert not sj.compare(first["llc"], first["llc"]).differs
+    assert not sj.compare(run_regression(key=jax.random.key(5)), first["llc"]).differs
+    assert sj.compare(first["llc"], run_regression(localization=1000)).differs
+    with pytest.raises(TypeError, match="two results"):
+        sj.compare(first["ed"], first["llc"])
+
+
+def test_tracker_reads_orbax_checkpoints(tmp_path):
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in (5, 10, 100):
+            model.bias[...] = jnp.full(1, float(step))
+            manager.save(step, args=ocp.args.StandardSave(nnx.state(model)))
+    tracker = sj.Tracker(KEY, {"at zero": lambda key, m: m(jnp.zeros(2))[0]}, every=10)
+    logs = tracker.update_from_checkpoints(tmp_path, nnx.Linear(2, 1, rngs=nnx.Rngs(1)))
+    assert logs == {10: {"at zero": 10}, 100: {"at zero": 100}}
+    with pytest.raises(ValueError, match="holds no Orbax checkpoint"):
+        tracker.update_from_checkpoints(tmp_path / "missing", model)
+    with pytest.raises(ValueError, match="Cannot restore"):
+        tracker.update_from_checkpoints(tmp_path, {"other": np.zeros(3)})
+
+
+def test_results_come_back_whole(tmp_path):
+    odd = {'../é "x"\n': {"pair": (jnp.ones((3, 2), jnp.bfloat16), [np.arange(3)])}}
+    for result in (run_regression().replace(observables=odd), tracked()[0].history[0]["ed"]):
+        sj.save(tmp_path / "result", result)
+        loaded = sj.load(tmp_path / "result")
+        assert loaded.settings == result.settings and repr(loaded) == repr(result)
+        jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, result)
+
+
+def test_files_that_cannot_be_read_say_why(tmp_path):
+    sj.save(path := tmp_path / "result.npz", run_regression())
+    assert "header.npy" in zipfile.ZipFile(path).namelist()
+    for content in (path.read_bytes()[:-40], b"", b"text"):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            sj.load(path)
+    np.savez(path, header=np.array([{}], object))
+    with pytest.raises(ValueError, match="not written by save"):
+        sj.load(path)
+    np.savez(path, header='{"format_version": 2}')
+    with pytest.raises(ValueError, match="format version 2"):
+        sj.load(path)
+
+
+def test_arviz_reads_the_export():
+    arviz = pytest.importorskip("arviz")
+    result = sampled()
+    dataset = sj.to_xarray(result)
+    assert dataset["probes"].dims[:2] == dataset["trace"].dims == ("chain", "draw")
+    assert dataset.attrs["nbeta"] == pytest.approx(NBETA) and dataset.attrs["burn_in"] == 100
+    np.testing.assert_allclose(
+        dataset["trace"], NBETA * (dataset["loss"] - float(result.loss)), atol=1e-3
+    )
+    assert float(arviz.rhat(dataset[["trace"]])["trace"]) == pytest.approx(1, abs=0.01)
+    degree = tracked()[0].history[0]["ed"]
+    assert float(sj.to_xarray(degree)["per_path"].mean()) == pytest.approx(float(degree.ed))
+
+
+def test_plots_draw_the_results_on_the_axes_given():
+    tracker = tracked()[0]
+    llc, ed = tracker.history[0]["llc"], tracker.history[0]["ed"]
+    figure = Figure()
+    axes = figure.subplots(1, 5)
+    plots = [
+        sj.plot.traces,
+        sj.plot.path_fit,
+        sj.plot.spectrum,
+        sj.plot.along_training,
+        sj.plot.traces,
+    ]
+    shown = [llc, ed, ed, tracker, run_regression(sampler=sj.samplers.sgld(10.0))]
+    assert all(plot(x, ax=ax) is ax for plot, x, ax in zip(plots, shown, axes, strict=True))
+    figure.savefig(io.BytesIO())
+    np.testing.assert_array_equal(axes[0].lines[0].get_ydata(), llc.trace[0])
+    dots, fit = axes[1].lines[:2]
+    np.testing.assert_allclose(
+        np.interp(dots.get_xdata(), *fit.get_data()), dots.get_ydata(), atol=0.01
+    )
+    assert [bar.get_height() for bar in axes[2].patches] == list(ed.spectrum)
+    np.testing.assert_array_equal(axes[3].lines[0].get_ydata(), tracker.curve("llc")[1])
+    assert "DIVERGED" in axes[4].get_title()

@@ -1,0 +1,29 @@
+"""One of two processes on this machine: `python two_hosts.py PORT PROCESS_ID`."""
+
+import json
+import sys
+
+import jax
+
+address = f"127.0.0.1:{sys.argv[1]}"
+jax.config.update("jax_disable_most_optimizations", True)
+jax.distributed.initialize(
+    coordinator_address=address,
+    coordinator_bind_address=address,
+    num_processes=2,
+    process_id=int(sys.argv[2]),
+    cluster_detection_method="deactivate",
+    initialization_timeout=120,
+)
+
+from problems import KEY, regression, run_regression  # noqa: E402
+
+import simplicity_jax as sj  # noqa: E402
+
+assert jax.device_count() == 2 * jax.local_device_count()
+llc = run_regression(devices=jax.devices())
+x = regression()[1][0]
+ed = sj.effective_degree(
+    KEY, lambda w, x: jax.numpy.tanh(x * w), 2.0, x, num_paths=5, devices=jax.devices()
+)
+print(json.dumps({"trace": llc.trace.tolist(), "per_path": ed.per_path.tolist()}))
