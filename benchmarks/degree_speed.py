@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, PyTree
 from benchmarks.common.files import write_json
 from benchmarks.common.models import ViT
 from benchmarks.common.training import State, descend
-from simplicity_jax.degree import degree_penalty, effective_degree
+from simplicity_jax import degree_penalty, effective_degree
 
 FORMAT_VERSION = 1
 NUM_NODES, NUM_CLASSES, TRAINING_BATCH = 200, 10, 128

@@ -41,7 +41,7 @@ from benchmarks.common.training import (
     on_batches,
     predict,
 )
-from simplicity_jax.degree import degree_penalty, sine_ramp
+from simplicity_jax import degree_penalty, sine_ramp
 
 WEIGHT_DECAY = 0.1
 SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)  # of the fine-tuned weights

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import optax
@@ -33,7 +34,7 @@ from benchmarks.common.training import (
     on_batches,
     predict,
 )
-from simplicity_jax.degree import degree_penalty, effective_degree, sine_ramp
+from simplicity_jax import degree_penalty, effective_degree, sine_ramp
 
 WEIGHT_DECAY = 0.05
 METHODS = {
@@ -141,7 +142,7 @@ class ImageExperiment:
         batch: tuple[Pictures, Float[Array, "batch class"]],
     ) -> Scalar:
         images, targets = regularizers.mixup(key, batch, setting) if method == "mixup" else batch
-        forward = functools.partial(self.model.apply, params)
+        forward: Any = functools.partial(self.model.apply, params)
         if method == "jacobian":
             logits, norm = regularizers.with_jacobian_norm(key, forward, images)
             return optax.softmax_cross_entropy(logits, targets).mean() + setting * norm / 2

@@ -25,7 +25,7 @@ from benchmarks.common.study import (
     short_errors,
 )
 from benchmarks.common.training import Scalar, State, Training, descend, loss_and_gradient
-from simplicity_jax.degree import degree_penalty, sine_ramp
+from simplicity_jax import degree_penalty, sine_ramp
 
 ENTROPY_BONUS = 0.01
 CLIP = 0.2
@@ -150,7 +150,7 @@ class PPOExperiment:
     def collect(
         self, params: PyTree, timesteps: TimeStep, key: PRNGKeyArray
     ) -> tuple[TimeStep, Experience]:
-        def act(before: TimeStep, key: PRNGKeyArray) -> tuple[TimeStep, tuple[Array, ...]]:
+        def act(before: TimeStep, key: PRNGKeyArray) -> tuple[TimeStep, Any]:
             action_key, restart_key = jax.random.split(key)
             views = observe(before)
             logits, values = self.forward(params, views)

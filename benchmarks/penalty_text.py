@@ -36,7 +36,7 @@ from benchmarks.common.training import (
     on_batches,
     predict,
 )
-from simplicity_jax.degree import degree_penalty, sine_ramp
+from simplicity_jax import degree_penalty, sine_ramp
 
 WEIGHT_DECAY = 0.01
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

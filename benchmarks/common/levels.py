@@ -30,7 +30,7 @@ class Levels:
 
 def observe(timesteps: TimeStep) -> Views:
     """The agent's view as a plane of walls and one of the goal, which can be interpolated."""
-    tiles = timesteps.observation[..., 0]
+    tiles = jnp.asarray(timesteps.observation)[..., 0]
     return jnp.stack([tiles == Tiles.WALL, tiles == Tiles.GOAL], axis=-1).astype(jnp.float32)
 
 

@@ -1,7 +1,7 @@
 """Paths between two examples, and the network's outputs along them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from simplicity_jax._checks import check_callable, count_examples, is_float, widen
 from simplicity_jax._model import Model, split_model
 
-Rows = PyTree[Shaped[Array, "row ..."]]
-Points = PyTree[Shaped[Array, "path node ..."]]
+Rows: TypeAlias = PyTree[Shaped[Array, "row ..."]]
+Points: TypeAlias = PyTree[Shaped[Array, "path node ..."]]
 ApplyFn = Callable[[Any, Any], Any]
 PathFn = Callable[[Any, Any, Float[Array, ""]], Any]
 
