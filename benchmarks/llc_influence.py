@@ -33,7 +33,10 @@ def main() -> None:
         thin=4,
     )
     draws = result.observables["losses"]
-    scores = {"self-influence": -np.diag(sj.influence(draws, draws)), "loss at w*": losses(layers)}
+    scores = {
+        "self-influence": -np.diag(sj.influence(draws, draws)),
+        "loss at w*": np.asarray(losses(layers)),
+    }
     fitted = np.asarray(classifiers.logits(layers, data[0]).argmax(1) == labels)
     print(
         result, f"\nThe network fits {fitted[flipped].sum()} of the {NUM_FLIPPED} flipped labels."

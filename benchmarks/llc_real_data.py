@@ -36,7 +36,8 @@ def problem(name: str, model: str, fashion_dir: Path) -> tuple[Any, classifiers.
 def estimate(
     case: tuple[str, str, Path], localization: float, run: str, seed: int
 ) -> dict[str, Any]:
-    key, settings = jax.random.key(seed), RUNS[run] | {"localization": localization}
+    key = jax.random.key(seed)
+    settings: dict[str, Any] = RUNS[run] | {"localization": localization}
     return brief(sj.estimate_llc(key, classifiers.cross_entropy, *problem(*case), **settings))
 
 

@@ -35,7 +35,7 @@ def peak_bytes(width: int, options: dict[str, Any]) -> tuple[int, int]:
     data = tuple(np.random.default_rng(0).standard_normal((2, 16, width), np.float32))
     if step_size := options.pop("sgld", None):
         options["sampler"] = sj.samplers.sgld(step_size)
-    settings = {"num_chains": 1, "num_steps": 3, "batch_size": 8, "progress": False} | options
+    settings: Any = {"num_chains": 1, "num_steps": 3, "batch_size": 8, "progress": False} | options
     with warnings.catch_warnings(action="ignore"):  # far too short to be ok
         sj.estimate_llc(jax.random.key(0), loss_fn, weights, data, **settings)
     return sum(w.nbytes for w in weights), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,9 +1,11 @@
 """Spreading independent work, chains or paths, over devices."""
 
 import dataclasses
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -11,7 +13,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
+from simplicity_jax._checks import is_traced
+
 Devices = Sequence[Any] | Mesh | None
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +73,10 @@ class Placement:
             lane, mesh=self.mesh, in_specs=(P(), tasks), out_specs=tasks, check_vma=False
         )
 
-    def task_sharding(self, spec: Sequence[Any] = ()) -> NamedSharding | None:
+    def task_sharding(self, spec: P) -> NamedSharding:
         """The sharding of an array with a leading task axis and `spec` for the others."""
-        return self.mesh and NamedSharding(self.mesh, P(self.task_axes or None, *spec))
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, P(self.task_axes or None, *spec))
 
     def gather(self, tree: PyTree) -> PyTree:
         """Replicate small results, so that every process can read them."""
@@ -104,6 +111,28 @@ def plan_placement(devices: Devices, weights: PyTree) -> Placement:
             "Pass the mesh that they lie on as devices, or leave devices out."
         )
     return Placement(mesh, tuple(axis for axis in mesh.axis_names if axis not in model_axes))
+
+
+def adopt_callers_mesh(estimator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Let a direct call work inside `jax.set_mesh`, whose mesh is then the default `devices`."""
+
+    @functools.wraps(estimator)
+    def call(*args: Any, **options: Any) -> Result:
+        if jax.sharding.get_abstract_mesh().empty or is_traced(args, options):
+            return estimator(*args, **options)
+        if options.get("devices") is None:
+            options["devices"] = jax.sharding.get_mesh()
+        placement = plan_placement(options["devices"], ())
+        given = inspect.signature(estimator).bind(*args, **options).arguments
+        with jax.set_mesh(placement.mesh):
+            # Arrays made on a mesh with Explicit axes cannot be used on its Auto twin.
+            for name in given.keys() & {"key", "data", "inputs", "endpoints"}:
+                given[name] = jax.tree.map(
+                    lambda x: placement.put(x) if _named_sharding(x) else x, given[name]
+                )
+            return estimator(**given)  # type: ignore[call-arg]
+
+    return call
 
 
 def vary_like(tree: PyTree, like: PyTree) -> PyTree:

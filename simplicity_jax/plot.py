@@ -126,7 +126,7 @@ def spectrum(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
     ax.locator_params(axis="x", integer=True)
     ax.set_title(
         f"ED {float(result.ed):.4g} ± {float(result.stderr):.2g}, "
-        f"{float(result.tail_share):.0%} from the top quarter of degrees"
+        f"{float(result.tail_share):.0%} in the tail"
     )
     return ax
 

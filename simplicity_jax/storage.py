@@ -114,7 +114,7 @@ def _decode(node: dict[str, Any], archive: Mapping[str, Any]) -> Any:
     if "array" in node:
         return archive[node["array"]].astype(jnp.dtype(node["dtype"]), copy=False)
     if "class" in node:
-        static = {"settings": FrozenDict(node["settings"])} if "settings" in node else {}
+        static: Any = {"settings": FrozenDict(node["settings"])} if "settings" in node else {}
         return _CLASSES[node["class"]](**_decode(node["fields"], archive), **static)
     if "dict" in node:
         return {key: _decode(value, archive) for key, value in node["dict"]}

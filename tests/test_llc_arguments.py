@@ -146,3 +146,13 @@ def test_losses_that_depend_on_their_batch_get_no_looked_up_baseline():
     constants = 10 * np.arange(64, dtype=np.float32)
     result = run_q(data=constants, loss_fn=lambda w, c: quadratic(w, c - c.max()))
     np.testing.assert_allclose(result.trace, run_q().trace, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_with_64_bit_types_enabled(dtype):
+    optimum, data = regression()
+    with jax.enable_x64():
+        data = jax.tree.map(np.float64, data)
+        result = run_regression(optimum.astype(dtype), data, sampler=None, num_steps=4000)
+        assert result.trace.dtype == dtype
+        assert result.llc == pytest.approx(1.92, rel=0.1)

@@ -166,3 +166,14 @@ def test_two_processes_both_read_the_result_of_one():
         found = json.loads(output[output.index(b"{") : output.rindex(b"}") + 1])  # Gloo prints too
         np.testing.assert_allclose(found["trace"], run_regression().trace, atol=2e-3)
         np.testing.assert_allclose(found["per_path"], degree.per_path, rtol=1e-3)
+
+
+def test_inside_the_callers_mesh_context():
+    mesh = jax.make_mesh((2, 2), ("chains", "model"), devices=CPUS[:4])
+    plain = run_regression()
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(regression()[0], P("model"))
+        found = run_regression(sharded, key=jax.random.key(0))
+        degree = sj.effective_degree(jax.random.key(0), jnp.inner, sharded, regression()[1][0])
+    assert_same_chains(found, plain)
+    assert degree.spectrum[1] == pytest.approx(float(degree.ed), rel=0.01)

@@ -54,7 +54,7 @@ def test_standard_error_of_a_correlated_series():
 def test_a_large_step_is_named_and_its_bias_measured():
     result = run_q(sampler=sgld(0.01))
     assert (result.status == sj.Status.STEP_TOO_LARGE).all() and "step_size" in result.message
-    assert result.diagnostics.step_bias == pytest.approx(result.llc - 4.950, rel=0.15)
+    assert result.diagnostics.step_bias == pytest.approx(float(result.llc) - 4.950, rel=0.15)
     assert result.diagnostics.noise_bias == 0
 
 
@@ -84,7 +84,7 @@ def test_minibatch_noise_is_named_and_control_variates_remove_it():
     options = {"sampler": sgld(2e-3), "num_steps": 20_000, "num_chains": 8, "burn_in": 1000}
     noisy = run_regression(optimum, data, **options)
     assert (noisy.status == sj.Status.NOISY_GRADIENTS).all() and "batch_size" in noisy.message
-    assert noisy.diagnostics.noise_bias == pytest.approx(noisy.llc - exact, rel=0.25)
+    assert noisy.diagnostics.noise_bias == pytest.approx(float(noisy.llc) - exact, rel=0.25)
     quiet = run_regression(optimum, data, control_variates=True, **options).check()
     assert quiet.llc == pytest.approx(exact, rel=0.05)
     assert (quiet.gradient_evaluations > 40_000).all() and (

@@ -18,7 +18,9 @@ def parser_for(description: str | None, stores: bool = True) -> argparse.Argumen
     parser = argparse.ArgumentParser(description=description)
     if stores:
         parser.add_argument("--out", type=Path, default=Path("out"), help="keeps finished parts")
-    parser.add_argument("--seed", type=int, default=2, help="the library was tuned on seeds 0 and 1")
+    parser.add_argument(
+        "--seed", type=int, default=2, help="the library was tuned on seeds 0 and 1"
+    )
     return parser
 
 

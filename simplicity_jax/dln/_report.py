@@ -44,9 +44,11 @@ def save_plot(rows: Sequence[Row], path: pathlib.Path) -> None:
     for name in dict.fromkeys(row["trial"]["size_class"] for row in shown):
         group = [row for row in shown if row["trial"]["size_class"] == name]
         points = np.array([(row["theory"], row["llc"]) for row in group])
-        ax.scatter(*points.T, s=22, alpha=0.8, label=f"{name} class ({len(group)})")
+        ax.scatter(
+            points[:, 0], points[:, 1], s=22, alpha=0.8, label=f"{name} class ({len(group)})"
+        )
     if faults := [(row["theory"], row["llc"]) for row in shown if row["status"] != "OK"]:
-        ax.scatter(*np.array(faults).T, s=45, marker="x", color="black", lw=0.8, label="not ok")
+        ax.plot(*np.array(faults).T, "x", color="black", mew=0.8, label="not ok")
     ends = [min(row["theory"] for row in rows) / 2, max(row["theory"] for row in rows) * 2]
     ax.plot(ends, ends, color="0.5", lw=0.8, zorder=0, label="estimate = theory")
     ax.set(xscale="log", yscale="log", xlabel="theory", ylabel="estimated learning coefficient")

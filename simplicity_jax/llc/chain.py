@@ -9,6 +9,7 @@ import optax
 from flax import struct
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from simplicity_jax._checks import is_float
 from simplicity_jax._devices import vary_like
 from simplicity_jax._model import Weights
 from simplicity_jax.llc.data import Arrays, Generated
@@ -92,7 +93,7 @@ def step_once(problem: Problem, segment: Segment, chain: Chain, fed: HostBatches
         trace=record.trace.at[step].set(local.excess.astype(record.trace.dtype)),
         baseline=record.baseline + gain.astype(record.baseline.dtype),
     )
-    return _spend(Chain(chain.index, position, state, record), local)
+    return _spend(Chain(chain.index, position, _typed_like(chain.state, state), record), local)
 
 
 def step_through(problem: Problem, segment: Segment, chain: Chain, fed: HostBatches) -> Chain:
@@ -105,7 +106,7 @@ def step_through(problem: Problem, segment: Segment, chain: Chain, fed: HostBatc
 def adapt(problem: Problem, segment: Segment, chain: Chain, fed: HostBatches) -> Chain:
     key, local = _view(problem, chain.index, chain.position, ADAPT, segment.start, fed)
     state = problem.sampler.adapt(key, chain.position, chain.state, local)
-    return _spend(chain.replace(state=state), local)
+    return _spend(chain.replace(state=_typed_like(chain.state, state)), local)
 
 
 def inspect(problem: Problem, segment: Segment, chain: Chain, fed: HostBatches) -> Chain:
@@ -166,6 +167,11 @@ def _store(buffers: PyTree, slot: Any, values: PyTree) -> PyTree:
 def _spend(chain: Chain, local: LocalView) -> Chain:
     evaluations = chain.record.evaluations + local.evaluations
     return chain.replace(record=chain.record.replace(evaluations=evaluations))
+
+
+def _typed_like(old: PyTree, new: PyTree) -> PyTree:
+    """With 64-bit types enabled, a float64 loss would otherwise widen a float32 state."""
+    return jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype) if is_float(a) else b, old, new)
 
 
 def _weak(leaf: Any) -> bool:

@@ -159,8 +159,9 @@ def _fetch(
     feed: HostSource, problem: Problem, indices: np.ndarray, step: int, stream: int, count: int
 ) -> PyTree:
     """Each chain's own batches, stacked along a leading chain axis."""
+    # A copy of the key on this host alone, since the mesh may span several.
     key = jax.random.wrap_key_data(
-        np.asarray(jax.random.key_data(problem.key)), impl=jax.random.key_impl(problem.key)
+        jax.device_get(jax.random.key_data(problem.key)), impl=jax.random.key_impl(problem.key)
     )
     per_chain = []
     for index in indices:

@@ -20,7 +20,7 @@ from simplicity_jax._checks import (
     check_positive,
     is_traced,
 )
-from simplicity_jax._devices import Devices, vary_like
+from simplicity_jax._devices import Devices, adopt_callers_mesh, vary_like
 from simplicity_jax._random import derive_keys
 from simplicity_jax.llc.chain import Problem
 from simplicity_jax.llc.checkpoint import Checkpointer, fingerprint
@@ -38,6 +38,7 @@ from simplicity_jax.samplers import Sampler, adaptive
 _DEFAULT_DRAWS = 1000
 
 
+@adopt_callers_mesh
 def estimate_llc(
     key: PRNGKeyArray,
     loss_fn: Callable[[Any, Any], ArrayLike],
@@ -148,11 +149,12 @@ def estimate_llc(
         )
     chain_key, reference_key = derive_keys(key)
     chain_key, loss, on_device, sampler, watched = placement.put((chain_key, *arrays[1:]))
+    dtype = jnp.result_type(*loss.model.weights.values())
+    nbeta, localization = jnp.asarray(nbeta, dtype), jnp.asarray(localization, dtype)
     if traced:
         inputs = (chain_key, loss, on_device, sampler, nbeta, localization)
         chain_key, loss, on_device, sampler, nbeta, localization = vary_like(inputs, inputs)
     batch = sample_batch(feed or on_device, reference_key)
-    nbeta, localization = (jnp.asarray(x, float) for x in (nbeta, localization))
 
     if control_variates is None and not sampler.prefers_control_variates:
         control_variates = False
@@ -200,7 +202,7 @@ def estimate_llc(
         record = run_from_host(problem, layout, num_chains, feed, checkpointer, progress)
     result = summarize(record, target, _numbers(sampler), FrozenDict(settings))
     if not traced and not result.ok:
-        warnings.warn(f"This LLC is not reliable. {result.message}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"This LLC is not reliable. {result.message}", RuntimeWarning, stacklevel=3)
     return result
 
 

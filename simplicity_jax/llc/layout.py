@@ -42,8 +42,10 @@ class Layout:
         specs = {(name, shape): spec for name, shape, spec in self.weight_specs}
 
         def constrain_leaf(path: Any, leaf: Any) -> Any:
-            name = getattr(path[-1], "key", None) if path else None
-            sharding = self.placement.task_sharding(specs.get((name, leaf.shape[1:]), ()))
+            name = getattr(path[-1], "key", "") if path else ""
+            sharding = self.placement.task_sharding(
+                specs.get((name, leaf.shape[1:]), PartitionSpec())
+            )
             return jax.lax.with_sharding_constraint(leaf, sharding)
 
         return jax.tree.map_with_path(constrain_leaf, chains)

@@ -53,7 +53,7 @@ def pack(model: Model, placement: Placement) -> tuple[Model, Packing]:
         tuple(small),
         tuple(w.shape for w in arrays),
         tuple(w.dtype for w in arrays),
-        tuple(mesh and NamedSharding(mesh, spec_of(w)) for w in arrays),
+        tuple(NamedSharding(mesh, spec_of(w)) if mesh else None for w in arrays),
     )
     if not small:
         return model, packing

@@ -1,7 +1,7 @@
 """The tempered, localised posterior, and its estimates on one batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,7 +50,7 @@ class LocalView:
         self.step, self.burn_in, self.num_steps = step, burn_in, num_steps
         self.nbeta, self.localization = target.nbeta, target.localization
         self.origin, self.dimension = target.loss.model.weights, target.loss.model.dimension
-        self.parts = {PACKED: target.loss.packing.sizes}
+        self.parts: Mapping[str, Sequence[int]] = {PACKED: target.loss.packing.sizes}
         self.resolution = float(jnp.finfo(target.loss.compute_dtype or jnp.float32).eps)
         self.evaluations: Scalar | float = 0.0
         self._loss, self._reference, self._position = target.loss, target.reference, position
@@ -106,7 +106,7 @@ class LocalView:
     def inner(self, first: Weights, second: Weights) -> Scalar:
         # Left to itself, XLA's CPU scheduler forms all products and gradients before it sums any,
         # a copy of the weights each. A zero made from the latest sum keeps them in program order.
-        total = jnp.zeros(())
+        total = jnp.zeros_like(self.nbeta)
         for name, a in first.items():
             total += jnp.sum((a + self._latest) * (second[name] + self._latest))
             self._latest = 0 * jnp.nan_to_num(total)
