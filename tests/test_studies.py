@@ -1,0 +1,194 @@
+"""The studies end to end at smoke scale, on small files written here."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from scipy.special import erf, softmax
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from benchmarks import degree_speed, penalty_contrastive, penalty_images, penalty_ppo, penalty_text
+from benchmarks.common.bert import Bert, load_pretrained
+from benchmarks.common.files import StudyError
+
+WIDTH = 8
+
+
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    """Images whose colour gives away their class, and sentences whose first word does."""
+    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    (folder / "cifar-10-batches-bin").mkdir()
+    colours = 120 * np.array(list(np.ndindex(3, 3, 3)))[[0, 2, 4, 6, 8, 18, 20, 22, 24, 26]]
+    for name, count in (("data_batch_1", 256), ("test_batch", 64)):
+        labels = np.arange(count) % 10
+        planes = rng.integers(0, 16, (count, 3, 1024)) + colours[labels][..., None]
+        records = np.column_stack([labels, planes.reshape(count, -1)]).astype(np.uint8)
+        records.tofile(folder / "cifar-10-batches-bin" / f"{name}.bin")
+    (folder / "cola").mkdir()
+    lines = [f"x\t{i % 2}\t\t{('bad', 'good')[i % 2]}{' word' * (i % 3)}\n" for i in range(100)]
+    for name in ("in_domain_train", "in_domain_dev", "out_of_domain_dev"):
+        (folder / "cola" / f"{name}.tsv").write_text("".join(lines))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def bert_dir(tmp_path_factory):
+    """A random BERT of two layers, in the files and under the names that the hub uses."""
+    folder, rng = tmp_path_factory.mktemp("bert"), np.random.default_rng(0)
+    words = ["[PAD]", "[CLS]", "good", "bad", "word"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "word"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", None, [("[CLS]", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "model_type": "bert",
+        "hidden_act": "gelu",
+        "vocab_size": len(words),
+        "hidden_size": WIDTH,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": WIDTH,
+        "max_position_embeddings": 16,
+        "layer_norm_eps": 1e-12,
+        "hidden_dropout_prob": 0.1,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {
+        f"embeddings.{name}_embeddings.weight": rng.normal(size=(rows, WIDTH))
+        for name, rows in (("word", len(words)), ("position", 16), ("token_type", 2))
+    }
+    norms = ["embeddings"]
+    for layer in ("encoder.layer.0", "encoder.layer.1"):
+        norms += [f"{layer}.attention.output", f"{layer}.output"]
+        for part in (
+            *(f"attention.self.{name}" for name in ("query", "key", "value")),
+            *(f"{name}.dense" for name in ("attention.output", "intermediate", "output")),
+        ):
+            tensors[f"{layer}.{part}.weight"] = rng.normal(0, 0.3, (WIDTH, WIDTH))
+            tensors[f"{layer}.{part}.bias"] = rng.normal(0, 0.1, WIDTH)
+    for name in norms:
+        tensors[f"{name}.LayerNorm.gamma"] = rng.normal(1, 0.1, WIDTH)
+        tensors[f"{name}.LayerNorm.beta"] = rng.normal(0, 0.1, WIDTH)
+    stored = {f"bert.{name}": value.astype(np.float32) for name, value in tensors.items()}
+    safetensors.numpy.save_file(stored, folder / "model.safetensors")
+    return folder
+
+
+def run(study, data_dir, out, *options):
+    study.main(["--scale", "smoke", "--data-dir", str(data_dir), "--out", str(out), *options])
+    (folder,) = out.iterdir()
+    assert (folder / "results.png").read_bytes().startswith(b"\x89PNG")
+    results = json.loads((folder / "results.json").read_text())
+    assert results["format_version"] == 1
+    losses = [method["runs"][0]["loss"] for method in results["methods"].values()]
+    assert np.isfinite(losses).all() and len(set(losses)) == len(losses)
+    return results["methods"]
+
+
+@pytest.mark.filterwarnings("ignore:The top quarter")
+def test_images(data_dir, tmp_path):
+    methods = run(penalty_images, data_dir, tmp_path, "--set", "depth=0", "epochs=40")
+    assert list(methods) == list(penalty_images.METHODS)
+    assert all(method["summary"]["accuracy"]["mean"] > 60 for method in methods.values())
+    degree = {
+        name: method["summary"]["effective_degree"]["mean"] for name, method in methods.items()
+    }
+    assert degree["ed"] < degree["plain"]
+
+
+@pytest.mark.parametrize("tuned_layers", [1, None])
+def test_text(data_dir, bert_dir, tmp_path, monkeypatch, tuned_layers):
+    changes = {"tuned_layers": tuned_layers, "learning_rate": 0.03, "epochs": 10}
+    smoke = dataclasses.replace(penalty_text.SCALES["smoke"], **changes)
+    monkeypatch.setitem(penalty_text.SCALES, "smoke", smoke)
+    only = ["plain", "mixup"] if tuned_layers else ["ed"]
+    methods = run(penalty_text, data_dir, tmp_path, "--model", str(bert_dir), "--methods", *only)
+    assert all(methods[name]["summary"]["matthews"]["mean"] > 80 for name in only)
+
+
+def test_contrastive(data_dir, tmp_path):
+    changes = ["image_tower=[16,0,1,1]", "text_tower=[16,0,1]", "pretrain_epochs=60"]
+    methods = run(penalty_contrastive, data_dir, tmp_path, "--set", *changes)
+    plain, penalized = (methods[name]["summary"]["accuracy_curve"] for name in ("plain", "ed"))
+    assert plain["mean"][0] == penalized["mean"][0] > 90  # zero-shot, from the same weights
+    assert plain["std"][0] == 0
+
+
+def test_ppo(tmp_path):
+    changes = ["side=5", "iterations=80", "environments=32", "widths=[64]", "epochs=3", "seeds=[1]"]
+    methods = run(penalty_ppo, tmp_path, tmp_path, "--set", *changes, "num_candidates=1")
+    for method in methods.values():  # on this ring of 8 cells a random walk earns about 0.2
+        assert method["summary"]["train_return"]["mean"] > 0.5
+
+
+def test_advantages_stop_at_the_end_of_an_episode():
+    rewards, values = np.array([[0.0], [1.0], [0.0]]), np.array([[0.2], [0.4], [0.1], [0.6]])
+    found = penalty_ppo.estimate_advantages(rewards, rewards > 0, values, discount=0.5)
+    np.testing.assert_allclose(found[:, 0], [0.5 * 0.95 * 0.6, 0.6, 0.2], atol=1e-6)
+
+
+def reference_bert(tensors, tokens):
+    """One unpadded sentence, in NumPy, straight from the stored tensors."""
+
+    def dense(name, x):
+        return x @ tensors[f"bert.{name}.weight"].T + tensors[f"bert.{name}.bias"]
+
+    def norm(name, x):
+        x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+        return x * tensors[f"bert.{name}.LayerNorm.gamma"] + tensors[f"bert.{name}.LayerNorm.beta"]
+
+    lookups = {"word": tokens, "position": np.arange(len(tokens)), "token_type": 0}
+    rows = [tensors[f"bert.embeddings.{name}_embeddings.weight"][i] for name, i in lookups.items()]
+    x = norm("embeddings", sum(rows))
+    for layer in ("encoder.layer.0", "encoder.layer.1"):
+        parts = [dense(f"{layer}.attention.self.{name}", x) for name in ("query", "key", "value")]
+        heads = zip(*(np.hsplit(part, 2) for part in parts), strict=True)
+        attended = np.hstack([softmax(q @ k.T / 2, axis=1) @ v for q, k, v in heads])
+        x = norm(
+            f"{layer}.attention.output", x + dense(f"{layer}.attention.output.dense", attended)
+        )
+        hidden = dense(f"{layer}.intermediate.dense", x)
+        hidden = hidden * (1 + erf(hidden / 2**0.5)) / 2
+        x = norm(f"{layer}.output", x + dense(f"{layer}.output.dense", hidden))
+    return x
+
+
+def test_padded_encoder_matches_numpy(bert_dir):
+    pretrained = load_pretrained(str(bert_dir))
+    head = {"kernel": np.eye(WIDTH), "bias": np.zeros(WIDTH)}
+
+    def first_token(model, tokens, present):
+        return model.classify(model.embed(tokens, present, depth=1), depth=1)
+
+    model, variables = (
+        Bert(pretrained.config, WIDTH),
+        {"params": pretrained.params | {"head": head}},
+    )
+    inputs = pretrained.tokenize(np.array(["good word bad"]), length=7)
+    found = jax.jit(lambda: model.apply(variables, *inputs, method=first_token))()
+    tensors = safetensors.numpy.load_file(bert_dir / "model.safetensors")
+    np.testing.assert_allclose(found[0], reference_bert(tensors, [1, 2, 4, 3])[0], atol=1e-4)
+
+
+def test_missing_encoder_says_where_to_get_one(tmp_path):
+    with pytest.raises(StudyError, match=r"huggingface\.co"):
+        load_pretrained(str(tmp_path))
+
+
+def test_missing_data_ends_with_a_message(tmp_path):
+    with pytest.raises(SystemExit, match=r"data_batch_1\.bin.*Download"):
+        penalty_images.main(["--data-dir", str(tmp_path)])
+
+
+def test_speed_benchmark_writes_its_ratios(tmp_path):
+    path = tmp_path / "speed.json"
+    degree_speed.main(
+        ["--models", "tiny-mlp", "--paths", "2", "--repeats", "1", "--json", str(path)]
+    )
+    row = json.loads(path.read_text())["models"]["tiny-mlp"]
+    assert row["weights"] == 65 * 128 + 129 * 10
+    assert row["ed_ratio"] == pytest.approx(row["ed_seconds"] / row["forward_seconds"])
