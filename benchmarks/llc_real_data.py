@@ -38,6 +38,8 @@ def estimate(
 ) -> dict[str, Any]:
     key = jax.random.key(seed)
     settings: dict[str, Any] = RUNS[run] | {"localization": localization}
+    if run == "nuts" and case[1] == "softmax" and localization == max(LOCALIZATIONS):
+        settings["num_chains"] = 8  # the smallest values have the largest relative errors
     return brief(sj.estimate_llc(key, classifiers.cross_entropy, *problem(*case), **settings))
 
 

@@ -1,6 +1,7 @@
 """The code in the README and the manual runs, and the manual is complete."""
 
 import doctest
+import json
 import pathlib
 import re
 
@@ -28,6 +29,14 @@ def test_readme(capsys):
     assert page["llc"].check().llc > 10 * page["llc"].stderr > 0
     assert page["ed"].check().ed > 10 * page["ed"].stderr > 0
     assert capsys.readouterr().out.count("±") == 2
+
+
+def test_notebook():
+    names = {}
+    for cell in json.loads((ROOT / "notebooks/first_measurements.ipynb").read_bytes())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert names["llc"].ok and names["ed"].ok
 
 
 def test_own_sampler():

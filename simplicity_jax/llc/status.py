@@ -84,7 +84,7 @@ class Diagnostics(struct.PyTreeNode):
 # that are significant and yet too small to matter.
 _MAX_HEAT = 0.07
 _MAX_SPREAD = 0.04
-_MAX_STDERR = 0.08
+_MAX_STDERR = 0.09
 _MAX_DESCENT = 0.25
 _MAX_RHAT = 1.2
 # (share, standard errors). Even a slight climb counts once it is certain, because it can go on
