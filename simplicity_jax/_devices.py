@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -47,6 +48,13 @@ class Placement:
             return tree
 
         def put_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
+                leaf.dtype, jax.dtypes.prng_key
+            ):
+                # Newer JAX does not move typed keys to other hosts.
+                bits = put_leaf(jax.random.key_data(leaf))
+                return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
+            leaf = jnp.asarray(leaf)  # hosts compare their values, which fails for a float64
             spec = spec_of(leaf)
             keep = _axes(spec) <= set(mesh.axis_names) - set(self.task_axes)
             return jax.device_put(leaf, NamedSharding(mesh, spec if keep else P()))

@@ -1,9 +1,10 @@
 """Files that survive a kill, and the error for those that cannot be used."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
+
+from simplicity_jax._files import replace_atomically
 
 
 class StudyError(ValueError):
@@ -12,13 +13,8 @@ class StudyError(ValueError):
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Afterwards `path` holds the old content or the new, never a part of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
+    with replace_atomically(path) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -14,7 +14,7 @@ from flax.core import FrozenDict
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from simplicity_jax._checks import check_choice, check_count, check_key, is_traced, widen
-from simplicity_jax._devices import Devices, Placement, plan_placement
+from simplicity_jax._devices import Devices, Placement, adopt_callers_mesh, plan_placement
 from simplicity_jax.degree._driver import Fitted, Layout, Paths, run_compiled, run_from_host
 from simplicity_jax.degree._fit import Fit
 from simplicity_jax.degree._paths import (
@@ -35,6 +35,7 @@ _BATCH_SIZE_RANGE = (8, 4096)
 _LARGE_TAIL_SHARE = 0.2
 
 
+@adopt_callers_mesh
 def effective_degree(
     key: PRNGKeyArray,
     apply_fn: ApplyFn,
@@ -136,7 +137,7 @@ def effective_degree(
     rows_interact = False if direct else probe.rows_interact
     result = _summarize(fitted, paths.nodes, rows_interact, FrozenDict(settings))
     if direct and (concern := _concern(result, probe.output_dtype)):
-        warnings.warn(concern, RuntimeWarning, stacklevel=2)
+        warnings.warn(concern, RuntimeWarning, stacklevel=3)
     return result
 
 

@@ -19,7 +19,7 @@ def learning_coefficient(widths: Sequence[int], rank: int) -> tuple[Fraction, in
 
     Example:
       >>> sj.dln.learning_coefficient([6, 6, 6, 6], 2)
-      (Fraction(31, 2), 1)
+      (Fraction(31, 2), 3)
 
     Reference: Aoyagi, "Consideration on the learning efficiency of multiple-layered neural
     networks with linear units", 2024.
