@@ -39,7 +39,10 @@ def check_positive(
     name: str, value: Any, *, allow_zero: bool = False, below: float = np.inf
 ) -> Any:
     """A scalar in (0, below), as a float. A traced one passes through, so it can be vmapped."""
-    if not isinstance(value, numbers.Real | jax.Array | np.ndarray) or getattr(value, "ndim", 0):
+    if (
+        not isinstance(value, numbers.Real | jax.Array | np.ndarray)
+        or getattr(value, "ndim", 0) > 0
+    ):
         raise TypeError(f"{name} must be one number; got {value!r}.")
     if isinstance(value, jax.core.Tracer):
         return value
