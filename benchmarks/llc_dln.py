@@ -177,13 +177,13 @@ def large(out: Path, seed: int) -> None:
     short = functools.partial(Trial, seed=seed, batch_size=128)
     widths = np.random.default_rng(seed).integers(400, 1000, (5, 4), endpoint=True).tolist()
     trials = [
-        short("1M", CERTIFIED[i % 2], index=i, num_steps=1600, widths=tuple(shape))
+        short("1M", CERTIFIED[i % 2], index=i, num_steps=4800, widths=tuple(shape))
         for i, shape in enumerate(widths)
     ]
     trials += [
-        short("10M", "deepest", num_steps=800, widths=(1500, 2000, 1800, 1900)),
-        short("10M", "smooth", index=1, num_steps=800, widths=(1200, 2000, 2000, 1800)),
-        short("100M", "deepest", num_steps=200, widths=(3000,) * 12),
+        short("10M", "deepest", num_steps=1600, widths=(2400, 2000, 2500)),
+        short("10M", "smooth", index=1, num_steps=1600, widths=(1800, 2600, 2100)),
+        short("100M", "deepest", num_steps=400, widths=(3000,) * 12),
     ]
     print(_report.HEADER)
     for row in run_trials(trials, out / "large.json", progress=False):

@@ -42,7 +42,9 @@ def bert_dir(tmp_path_factory):
     words = ["[PAD]", "[CLS]", "good", "bad", "word"]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "word"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.post_processor = processors.TemplateProcessing("[CLS] $A", None, [("[CLS]", 1)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A", special_tokens=[("[CLS]", 1)]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
         "model_type": "bert",
