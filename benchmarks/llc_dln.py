@@ -172,22 +172,44 @@ def time_to_accuracy(out: Path, seed: int) -> None:
     print_table(["Sampler", "Steps", "Median error", "Within 5%", "Mean CPU seconds"], rows())
 
 
-def large(out: Path, seed: int) -> None:
+def large_trials(seed: int) -> list[Trial]:
     """Depth, batch and steps are cut to what a CPU does in minutes."""
-    short = functools.partial(Trial, seed=seed, batch_size=128)
+    short = functools.partial(Trial, seed=seed, batch_size=128, num_steps=1600)
     widths = np.random.default_rng(seed).integers(400, 1000, (5, 4), endpoint=True).tolist()
-    trials = [
-        short("1M", CERTIFIED[i % 2], index=i, num_steps=4800, widths=tuple(shape))
-        for i, shape in enumerate(widths)
-    ]
-    trials += [
-        short("10M", "deepest", num_steps=1600, widths=(2400, 2000, 2500)),
-        short("10M", "smooth", index=1, num_steps=1600, widths=(1800, 2600, 2100)),
+    return [
+        *(short("1M", CERTIFIED[i % 2], index=i, widths=tuple(w)) for i, w in enumerate(widths)),
+        short("10M", "deepest", num_steps=1200, widths=(2400, 2000, 2500)),
+        short("10M", "smooth", index=1, num_steps=1200, widths=(1800, 2600, 2100)),
         short("100M", "deepest", num_steps=400, widths=(3000,) * 12),
     ]
+
+
+def large(out: Path, seed: int) -> None:
     print(_report.HEADER)
-    for row in run_trials(trials, out / "large.json", progress=False):
+    for row in run_trials(large_trials(seed), out / "large.json", progress=False):
         print(_report.format_row(row), f"({row['seconds']:.0f} s)", flush=True)
+
+
+def large_misses(out: Path, seed: int) -> None:
+    """Whether more steps or a larger nbeta closes the gap, where a 1M teacher misses by 4%."""
+
+    def rows() -> Iterator[list[Any]]:
+        trials = [trial for trial in large_trials(seed) if trial.size_class == "1M"]
+        first_runs = run_trials(trials, out / "large.json", progress=False)
+        for trial, first in zip(trials, first_runs, strict=True):
+            if abs(relative_error(first)) < 0.04:
+                continue
+            name, n = f"{seed}-{trial.index}.json", CLASSES[trial.size_class].n
+            longer = dataclasses.replace(trial, num_steps=3 * (trial.num_steps or 0))
+            colder = {"nbeta": 30 * n / np.log(n)}
+            runs = [
+                first,
+                stored(out / f"longer-{name}", longer.run, progress=False),
+                stored(out / f"colder-{name}", trial.run, progress=False, **colder),
+            ]
+            yield [f"{first['parameters']:,}", *(f"{relative_error(run):+.1%}" for run in runs)]
+
+    print_table(["Parameters", "Error", "With 3x the steps", "With 30x nbeta"], rows())
 
 
 def plot(out: Path, seed: int) -> None:
@@ -197,7 +219,10 @@ def plot(out: Path, seed: int) -> None:
         _report.save_plot(rows, out / "dln.png")
 
 
-PARTS = {part.__name__: part for part in (certified, rivals, uncertified, time_to_accuracy, large)}
+PARTS = {
+    part.__name__: part
+    for part in (certified, rivals, uncertified, time_to_accuracy, large, large_misses)
+}
 
 
 def main() -> None:

@@ -18,18 +18,11 @@ from flax import linen as nn
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
+from benchmarks.common.comparison import Method, Scale, compare, comparison_command_line
 from benchmarks.common.data import CIFAR_CLASSES, Images, fingerprint, load_cifar10, split
 from benchmarks.common.images import Pictures, augment, corrupt, standardize
 from benchmarks.common.models import TextTower, ViT
-from benchmarks.common.study import (
-    Method,
-    Metrics,
-    Scale,
-    Study,
-    chosen_scale,
-    command_line,
-    short_errors,
-)
+from benchmarks.common.study import Metrics, Study, chosen_scale, short_errors
 from benchmarks.common.training import (
     Scalar,
     State,
@@ -262,7 +255,7 @@ def plot_interpolation(results: Metrics, path: Path) -> None:
 
 @short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = command_line(__doc__, SCALES).parse_args(argv)
+    arguments = comparison_command_line(__doc__, SCALES, METHODS).parse_args(argv)
     scale = chosen_scale(arguments, SCALES)
     pool, test = load_cifar10(arguments.data_dir)
     validation, train, pretrain = split(
@@ -272,7 +265,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     pretraining = Pretraining(scale, pretrain)
     first = pretraining.zero_shot(study.train_once("pretrained", pretraining.start()))
     experiment = FineTuning(scale, first, train, validation, *split(test, scale.test_size))
-    if results := study.compare(experiment, METHODS):
+    if results := compare(study, experiment, METHODS, arguments.methods):
         plot_interpolation(results, study.folder / "results.png")
 
 

@@ -10,19 +10,17 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from benchmarks.common import regularizers
+from benchmarks.common.comparison import (
+    Method,
+    Scale,
+    compare,
+    comparison_command_line,
+    plot_methods,
+)
 from benchmarks.common.data import CIFAR_CLASSES, Images, fingerprint, load_cifar10, split
 from benchmarks.common.images import Pictures, augment, random_pixels, standardize
 from benchmarks.common.models import ViT
-from benchmarks.common.plots import plot_methods
-from benchmarks.common.study import (
-    Method,
-    Metrics,
-    Scale,
-    Study,
-    chosen_scale,
-    command_line,
-    short_errors,
-)
+from benchmarks.common.study import Metrics, Study, chosen_scale, short_errors
 from benchmarks.common.training import (
     Scalar,
     State,
@@ -187,12 +185,12 @@ class ImageExperiment:
 
 @short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = command_line(__doc__, SCALES).parse_args(argv)
+    arguments = comparison_command_line(__doc__, SCALES, METHODS).parse_args(argv)
     scale = chosen_scale(arguments, SCALES)
     data = load_cifar10(arguments.data_dir)
     experiment = ImageExperiment(scale, *data)
     study = Study("penalty_images", arguments, scale, fingerprint(data))
-    if results := study.compare(experiment, METHODS):
+    if results := compare(study, experiment, METHODS, arguments.methods):
         axes = {"accuracy": "Test accuracy (%)", "effective_degree": "ED on test paths"}
         plot_methods(results, axes, study.folder / "results.png")
 

@@ -12,18 +12,16 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from xminigrid.types import TimeStep
 
+from benchmarks.common.comparison import (
+    Method,
+    Scale,
+    compare,
+    comparison_command_line,
+    plot_methods,
+)
 from benchmarks.common.levels import NUM_ACTIONS, Levels, Views, draw, observe, restart_finished
 from benchmarks.common.models import ActorCritic
-from benchmarks.common.plots import plot_methods
-from benchmarks.common.study import (
-    Method,
-    Metrics,
-    Scale,
-    Study,
-    chosen_scale,
-    command_line,
-    short_errors,
-)
+from benchmarks.common.study import Metrics, Study, chosen_scale, short_errors
 from benchmarks.common.training import Scalar, State, Training, descend, loss_and_gradient
 from simplicity_jax import degree_penalty, sine_ramp
 
@@ -233,10 +231,10 @@ class PPOExperiment:
 
 @short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = command_line(__doc__, SCALES).parse_args(argv)
+    arguments = comparison_command_line(__doc__, SCALES, METHODS).parse_args(argv)
     scale = chosen_scale(arguments, SCALES)
     study = Study("penalty_ppo", arguments, scale, "MiniGrid-FourRooms")
-    if results := study.compare(PPOExperiment(scale), METHODS):
+    if results := compare(study, PPOExperiment(scale), METHODS, arguments.methods):
         axes = {"return": "Return on unseen levels", "train_return": "Return on training levels"}
         plot_methods(results, axes, study.folder / "results.png")
 

@@ -13,18 +13,16 @@ from sklearn.metrics import matthews_corrcoef
 
 from benchmarks.common import regularizers
 from benchmarks.common.bert import Bert, Embedded, Pretrained, load_pretrained
+from benchmarks.common.comparison import (
+    Method,
+    Scale,
+    compare,
+    comparison_command_line,
+    plot_methods,
+)
 from benchmarks.common.data import Sentences, fingerprint, load_cola, split, take
 from benchmarks.common.files import StudyError
-from benchmarks.common.plots import plot_methods
-from benchmarks.common.study import (
-    Method,
-    Metrics,
-    Scale,
-    Study,
-    chosen_scale,
-    command_line,
-    short_errors,
-)
+from benchmarks.common.study import Metrics, Study, chosen_scale, short_errors
 from benchmarks.common.training import (
     Scalar,
     State,
@@ -51,8 +49,9 @@ METHODS = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextScale(Scale):
     model: str
-    tuned_layers: int | None  # from the top; None for all, and the embeddings too
-    length: int
+    tune_embeddings: bool
+    train_length: int  # in tokens
+    length: int  # at which validation and test sentences are cut
     train_size: int | None
     validation_size: int
     test_size: int | None = None
@@ -64,79 +63,63 @@ class TextScale(Scale):
 
 SCALES = {
     "smoke": TextScale(
-        model=MINILM, tuned_layers=1, length=12, train_size=64, validation_size=32, test_size=32,
-        epochs=2, batch_size=16, learning_rate=3e-4, seeds=(1, 2), num_candidates=2,
+        model=MINILM, tune_embeddings=False, train_length=8, length=8, train_size=16,
+        validation_size=32, test_size=32, epochs=1, batch_size=8, learning_rate=2e-4,
+        seeds=(1,), num_candidates=1,
     ),
     "cpu": TextScale(
-        model=BERT_BASE, tuned_layers=1, length=16, train_size=4000, validation_size=1000,
-        epochs=2, batch_size=32, learning_rate=2e-4, num_candidates=2,
+        model=MINILM, tune_embeddings=False, train_length=12, length=24, train_size=4000,
+        validation_size=1000, epochs=2, batch_size=32, learning_rate=2e-4, num_candidates=2,
     ),
     "paper": TextScale(
-        model=BERT_BASE, tuned_layers=None, length=48, train_size=None,
+        model=BERT_BASE, tune_embeddings=True, train_length=48, length=48, train_size=None,
         validation_size=1000, epochs=3, batch_size=32, learning_rate=2e-5, micro_batches=4,
     ),
 }  # fmt: skip
 
 
 class Examples(NamedTuple):
-    inputs: Any  # tokens and their mask or, above frozen layers, those layers' outputs
+    inputs: Any  # tokens and their mask or, if the embeddings are frozen, an Embedded
     labels: Int[np.ndarray, " example"]
 
 
 class TextExperiment:
     def __init__(
-        self,
-        scale: TextScale,
-        pretrained: Pretrained,
-        train: Sentences,
-        test: Sentences,
-        study: Study,
+        self, scale: TextScale, pretrained: Pretrained, train: Sentences, test: Sentences
     ) -> None:
         self.scale, self.pretrained = scale, pretrained
         self.model = Bert(pretrained.config)
-        layers = pretrained.config.num_hidden_layers
-        tuned = layers if scale.tuned_layers is None else scale.tuned_layers
-        if not 1 <= tuned <= layers:
-            raise StudyError(f"tuned_layers must be from 1 to {layers}; got {tuned}.")
-        self.frozen_depth = layers - tuned
-        frozen = ["embeddings", *(f"layers_{i}" for i in range(self.frozen_depth))]
         self.encoder = {
             name: part
             for name, part in pretrained.params.items()
-            if scale.tuned_layers is None or name not in frozen
+            if scale.tune_embeddings or name != "embeddings"
         }
-        validation, train = split(train, scale.validation_size, scale.train_size)
-        self.train_set = self.prepare(study, "train", train)
-        self.validation_set = self.prepare(study, "validation", validation)
-        self.test_set = self.prepare(study, "test", *split(test, scale.test_size))
+        validation, train = split(train, scale.validation_size, None)
+        # Cutting a sentence short can make it ungrammatical, so long ones are left out instead.
+        lengths = pretrained.tokenize(train.texts, scale.train_length + 1)[1].sum(axis=1)
+        (train,) = split(take(train, lengths <= scale.train_length), scale.train_size)
+        self.train_set = self.prepare(train, scale.train_length)
+        self.validation_set = self.prepare(validation, scale.length)
+        self.test_set = self.prepare(*split(test, scale.test_size), length=scale.length)
         self.num_steps = scale.epochs * (len(train.labels) // scale.batch_size)
 
-    def prepare(self, study: Study, name: str, sentences: Sentences) -> Examples:
-        """Frozen layers run once here, not at every step of every run."""
-        inputs = self.pretrained.tokenize(sentences.texts, self.scale.length)
-        if self.scale.tuned_layers is None:
-            return Examples(inputs, sentences.labels)
-
-        def compute() -> Embedded:
-            params = jax.device_put(self.pretrained.params)
-            return predict(functools.partial(self.lower_layers, params), inputs, batch_size=32)
-
-        return Examples(study.compute_once(name, compute, Embedded._make(inputs)), sentences.labels)
+    def prepare(self, sentences: Sentences, length: int) -> Examples:
+        inputs: Any = self.pretrained.tokenize(sentences.texts, length)
+        if not self.scale.tune_embeddings:
+            inputs = jax.device_get(self.look_up(self.pretrained.params, inputs))
+        return Examples(inputs, sentences.labels)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def lower_layers(self, params: PyTree, inputs: tuple[Array, Array]) -> Any:
-        return self.model.apply({"params": params}, *inputs, self.frozen_depth, method="embed")
+    def look_up(self, params: PyTree, inputs: tuple[Array, Array]) -> Any:
+        return self.model.apply({"params": params}, *inputs, method="embed")
 
     def embed(self, params: PyTree, inputs: Any) -> Embedded:
-        return self.lower_layers(params, inputs) if self.scale.tuned_layers is None else inputs
+        return self.look_up(params, inputs) if self.scale.tune_embeddings else inputs
 
     def classify(self, params: PyTree, x: Embedded, key: PRNGKeyArray | None = None) -> Any:
         """Logits; with a key, under Dropout."""
         train, rngs = key is not None, None if key is None else {"dropout": key}
-        variables = {"params": params}
-        return self.model.apply(
-            variables, x, self.frozen_depth, train, method="classify", rngs=rngs
-        )
+        return self.model.apply({"params": params}, x, train, method="classify", rngs=rngs)
 
     def probabilities(self, params: PyTree, x: Embedded) -> Float[Array, "batch class"]:
         return jax.nn.softmax(self.classify(params, x))
@@ -219,15 +202,14 @@ def distance_from_original(name: str, pretrained: Pretrained, texts: np.ndarray)
     with torch.no_grad():
         original = AutoModel.from_pretrained(name, use_safetensors=True)(**batch).last_hidden_state
     tokens, present = pretrained.tokenize(texts, original.shape[1])
-    depth = pretrained.config.num_hidden_layers
-    embed = functools.partial(Bert(pretrained.config).apply, depth=depth, method="embed")
-    ours = jax.jit(embed)({"params": pretrained.params}, tokens, present).vectors
+    model = Bert(pretrained.config).bind({"params": pretrained.params})
+    ours = model.encode(model.embed(tokens, present)).vectors
     return float(np.abs(ours - original.numpy())[present > 0].max())
 
 
 @short_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = command_line(__doc__, SCALES)
+    parser = comparison_command_line(__doc__, SCALES, METHODS)
     parser.add_argument("--model", help="a BERT on the Hugging Face hub, or a folder")
     parser.add_argument(
         "--check-encoder", action="store_true", help="only compare with the PyTorch model"
@@ -244,7 +226,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise StudyError(f"The Flax encoder does not reproduce {scale.model}.")
         return
     study = Study("penalty_text", arguments, scale, fingerprint((train, test)))
-    if results := study.compare(TextExperiment(scale, pretrained, train, test, study), METHODS):
+    experiment = TextExperiment(scale, pretrained, train, test)
+    if results := compare(study, experiment, METHODS, arguments.methods):
         axes = {"matthews": "Test Matthews correlation (%)", "accuracy": "Test accuracy (%)"}
         plot_methods(results, axes, study.folder / "results.png")
 

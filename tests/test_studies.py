@@ -1,6 +1,5 @@
 """The studies end to end at smoke scale, on small files written here."""
 
-import dataclasses
 import json
 
 import jax
@@ -102,13 +101,11 @@ def test_images(data_dir, tmp_path):
     assert degree["ed"] < degree["plain"]
 
 
-@pytest.mark.parametrize("tuned_layers", [1, None])
-def test_text(data_dir, bert_dir, tmp_path, monkeypatch, tuned_layers):
-    changes = {"tuned_layers": tuned_layers, "learning_rate": 0.03, "epochs": 10}
-    smoke = dataclasses.replace(penalty_text.SCALES["smoke"], **changes)
-    monkeypatch.setitem(penalty_text.SCALES, "smoke", smoke)
-    only = ["plain", "mixup"] if tuned_layers else ["ed"]
-    methods = run(penalty_text, data_dir, tmp_path, "--model", str(bert_dir), "--methods", *only)
+@pytest.mark.parametrize(("tune", "only"), [("false", ["plain", "mixup"]), ("true", ["ed"])])
+def test_text(data_dir, bert_dir, tmp_path, tune, only):
+    changes = [f"tune_embeddings={tune}", "learning_rate=0.03", "train_size=64", "epochs=10"]
+    options = ["--model", str(bert_dir), "--methods", *only, "--set", *changes]
+    methods = run(penalty_text, data_dir, tmp_path, *options)
     assert all(methods[name]["summary"]["matthews"]["mean"] > 80 for name in only)
 
 
@@ -164,7 +161,7 @@ def test_padded_encoder_matches_numpy(bert_dir):
     head = {"kernel": np.eye(WIDTH), "bias": np.zeros(WIDTH)}
 
     def first_token(model, tokens, present):
-        return model.classify(model.embed(tokens, present, depth=1), depth=1)
+        return model.classify(model.embed(tokens, present))
 
     model, variables = (
         Bert(pretrained.config, WIDTH),

@@ -10,9 +10,10 @@ import optax
 import pytest
 
 from benchmarks.common import regularizers
+from benchmarks.common.comparison import Method, Scale, compare
 from benchmarks.common.data import load_cifar10, read_cola, split
 from benchmarks.common.files import StudyError
-from benchmarks.common.study import Method, Scale, Study, chosen_scale, command_line
+from benchmarks.common.study import Study, chosen_scale, command_line
 from benchmarks.common.training import (
     State,
     Training,
@@ -114,7 +115,7 @@ def test_study_tunes_then_tests_on_fresh_seeds_and_skips_finished_runs(tmp_path)
     arguments = command_line("", {"smoke": Scale()}).parse_args(["--out", str(tmp_path)])
     toy, methods = Toy(), {"toy": Method("Toy", "x", (-1.0, 2.0, 5.0))}
     for _ in range(2):
-        Study("toy", arguments, Scale(), "data").compare(toy, methods)
+        compare(Study("toy", arguments, Scale(), "data"), toy, methods, only=None)
         assert toy.started == 6
     result = json.loads((tmp_path / "toy-smoke" / "results.json").read_text())["methods"]["toy"]
     assert [run["score"] for run in result["tuning"]] == [None, 0, -3]

@@ -75,7 +75,7 @@ class Layer(nn.Module):
 
 
 class Bert(nn.Module):
-    """In stages, so that a caller can interpolate, or freeze what lies below, between any two."""
+    """In stages, so that a caller can interpolate the embeddings."""
 
     config: BertConfig
     classes: int = 2
@@ -86,19 +86,17 @@ class Bert(nn.Module):
         self.head = nn.Dense(self.classes)
 
     def embed(
-        self, tokens: Int[Array, "batch token"], present: Float[Array, "batch token"], depth: int
+        self, tokens: Int[Array, "batch token"], present: Float[Array, "batch token"]
     ) -> Embedded:
-        """The embeddings after the lowest `depth` layers."""
-        x = Embedded(self.embeddings(tokens), present)
-        for layer in self.layers[:depth]:
-            x = layer(x, train=False, first_token_only=False)
+        return Embedded(self.embeddings(tokens), present)
+
+    def encode(self, x: Embedded, train: bool = False, first_token_only: bool = False) -> Embedded:
+        for layer in self.layers:
+            x = layer(x, train, first_token_only and layer is self.layers[-1])
         return x
 
-    def classify(self, x: Embedded, depth: int, train: bool = False) -> Float[Array, "batch class"]:
-        """Logits from what `embed` gave at the same `depth`."""
-        for layer in self.layers[depth:]:
-            x = layer(x, train, first_token_only=layer is self.layers[-1])
-        return self.head(x.vectors[:, 0])
+    def classify(self, x: Embedded, train: bool = False) -> Float[Array, "batch class"]:
+        return self.head(self.encode(x, train, first_token_only=True).vectors[:, 0])
 
 
 class Pretrained(NamedTuple):

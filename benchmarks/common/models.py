@@ -90,3 +90,31 @@ class ActorCritic(nn.Module):
             x = nn.relu(nn.Dense(width, kernel_init=nn.initializers.he_normal())(x))
         logits = nn.Dense(self.actions, kernel_init=nn.initializers.normal(0.001))(x)
         return logits, jnp.squeeze(nn.Dense(1, kernel_init=nn.initializers.normal(0.01))(x), -1)
+
+
+class ResNet(nn.Module):
+    """Basic residual blocks with BatchNorm (He et al., 2016), halving the side at each new width.
+
+    Widths (64, 128, 256, 512) with two blocks each and a patch of 1 make ResNet18 for CIFAR.
+    """
+
+    outputs: int
+    patch: int  # above 1, the first layer reads patches of this side and so shrinks the image
+    widths: Sequence[int]
+    blocks: int
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "batch side side channel"], train: bool = False
+    ) -> Float[Array, "batch output"]:
+        def convolve(x: Array, width: int, side: int, stride: int) -> Array:
+            x = nn.Conv(width, (side, side), stride, use_bias=False)(x)
+            return nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+
+        x = nn.relu(convolve(x, self.widths[0], max(self.patch, 3), self.patch))
+        for width in self.widths:
+            for _ in range(self.blocks):
+                stride = 1 if width == x.shape[-1] else 2
+                hidden = convolve(nn.relu(convolve(x, width, 3, stride)), width, 3, 1)
+                x = nn.relu(hidden + (x if stride == 1 else convolve(x, width, 1, stride)))
+        return nn.Dense(self.outputs)(x.mean(axis=(1, 2)))

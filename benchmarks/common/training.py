@@ -92,15 +92,29 @@ def _epoch_order(seed: int, epoch: int, count: int) -> Int[np.ndarray, " example
 
 def adamw(rate: ArrayLike, num_steps: int, weight_decay: ArrayLike) -> optax.GradientTransformation:
     """Clipped AdamW with a linear warm-up over a tenth of the run, then cosine decay."""
-    shape = optax.warmup_cosine_decay_schedule(0, 1, num_steps // 10, num_steps)
     return optax.chain(
         optax.clip_by_global_norm(1.0),
-        optax.adamw(
-            lambda step: rate * shape(step),
-            weight_decay=weight_decay,
-            mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
-        ),
+        optax.adamw(_schedule(rate, num_steps), weight_decay=weight_decay, mask=_matrices),
     )
+
+
+def sgd(
+    rate: ArrayLike, num_steps: int, weight_decay: ArrayLike, momentum: ArrayLike
+) -> optax.GradientTransformation:
+    """SGD on the schedule of `adamw`."""
+    return optax.chain(
+        optax.add_decayed_weights(weight_decay, mask=_matrices),
+        optax.sgd(_schedule(rate, num_steps), momentum),
+    )
+
+
+def _schedule(rate: ArrayLike, num_steps: int) -> optax.Schedule:
+    shape = optax.warmup_cosine_decay_schedule(0, 1, num_steps // 10, num_steps)
+    return lambda step: rate * shape(step)
+
+
+def _matrices(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
 def loss_and_gradient(

@@ -77,8 +77,9 @@ class LLCResult(struct.PyTreeNode):
         return self
 
     def metrics(self, prefix: str = "llc/") -> dict[str, float]:
-        """Python scalars for a logger."""
+        """Python scalars for a logger. "status" is the highest code among the chains."""
         scalars = {name: getattr(self, name) for name in ("llc", "stderr", "ok", "loss", "wbic")}
+        scalars["status"] = np.max(self.status)
         for name, value in (scalars | vars(self.diagnostics)).items():
             scalars[name] = float(np.mean(value))
         return {prefix + name: value for name, value in scalars.items()}
