@@ -72,12 +72,12 @@ SCALES = {
     ),
     "cpu": GrokkingScale(
         prime=97, train_share=0.3, width=64, depth=1, heads=4, batch_size=512, learning_rate=3e-3,
-        weight_decay=1.0, stages=30, stage_steps=100, localization=1000.0, chain_steps=300,
+        weight_decay=1.0, stages=30, stage_steps=100, localization=1e5, chain_steps=300,
         num_paths=100,
     ),
     "paper": GrokkingScale(
         prime=97, train_share=0.3, width=128, depth=2, heads=4, batch_size=512, learning_rate=1e-3,
-        weight_decay=1.0, stages=100, stage_steps=500, localization=1000.0, chain_steps=2000,
+        weight_decay=1.0, stages=100, stage_steps=500, localization=1e5, chain_steps=2000,
         num_paths=400, num_nodes=200, max_degree=40, num_chains=4, chain_batch_size=512,
         ascent_steps=30, probe_size=4096,
     ),

@@ -25,9 +25,10 @@ def inspect_position(
     key: PRNGKeyArray, position: Weights, local: LocalView, model: Model, scales: StepScales | None
 ) -> Inspection:
     """On a quadratic, each bias has exactly the expectation by which it shifts the estimate."""
-    offset = optax.tree.sub(position, local.origin)
+    offset = local.offset(position, local.origin)
     distance = jnp.sqrt(local.inner(offset, offset))
-    descent = -local.nbeta / 2 * local.inner(local.evaluate(local.origin)[1], offset)
+    slope = local.evaluate(local.origin)[1]
+    descent = -local.nbeta / 2 * local.inner(slope, local.offset(position, local.origin))
     if scales is None:
         unknown = jnp.asarray(jnp.nan)
         return Inspection(distance, descent, unknown, unknown, unknown)
@@ -57,9 +58,9 @@ def inspect_position(
         model.masked(draw_noise(key, position, "auto")),
     )
     force_before = inner(scales.stride, local.gradient, local.gradient)
-    slope_before = local.inner(optax.tree.sub(proposal, position), here)
+    slope_before = local.inner(local.offset(proposal, position), here)
     excess, there = local.evaluate(proposal)
-    slope_after = local.inner(optax.tree.sub(proposal, position), there)
+    slope_after = local.inner(local.offset(proposal, position), there)
     force = local.with_prior(proposal, there)
     # The prior is quadratic, so the trapezoid rule makes no error on it.
     error = excess - local.excess - local.nbeta / 2 * (slope_before + slope_after)

@@ -99,7 +99,7 @@ class LocalView:
         )
         difference = (losses - baseline).mean()
         if error is not None:
-            difference -= self.inner(error, optax.tree.sub(position, self.origin))
+            difference -= self.inner(error, self.offset(position, self.origin))
             gradient = optax.tree.sub(gradient, error)
         return self.nbeta * difference, gradient
 
@@ -112,12 +112,15 @@ class LocalView:
             self._latest = 0 * jnp.nan_to_num(total)
         return total
 
+    def offset(self, position: Weights, start: Weights) -> Weights:
+        # The zero stops XLA from keeping one copy for all the places that need this difference.
+        return jax.tree.map(lambda w, v: (w + self._latest) - v, position, start)
+
     def with_prior(self, position: Weights, loss_gradient: Weights) -> Weights:
         return jax.tree.map(
-            lambda g, w, origin: self.nbeta * g + self.localization * (w - origin),
+            lambda g, offset: self.nbeta * g + self.localization * offset,
             loss_gradient,
-            self._loss.model.masked(position, self.origin),
-            self.origin,
+            self.offset(self._loss.model.masked(position, self.origin), self.origin),
         )
 
     def _evaluate_anchor(self, batch: int) -> tuple[Losses, Weights | None]:

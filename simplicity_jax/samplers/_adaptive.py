@@ -126,7 +126,7 @@ class Adaptive(Sampler):
         strength = norm(response)
         curvature = strength / (reach * norm(direction))
 
-        offset = optax.tree.div(optax.tree.sub(position, local.origin), scale)
+        offset = optax.tree.div(local.offset(position, local.origin), scale)
         spread = norm(offset) / jnp.sqrt(local.dimension)
         tuning = self._retune(state.tuning, curvature, noise, spread, local)
         usable = jnp.isfinite(curvature + noise)

@@ -45,6 +45,9 @@ class Local(Protocol):
     def inner(self, first: Weights, second: Weights) -> Scalar:
         """The inner product, in little memory and without gathering sharded arrays."""
 
+    def offset(self, position: Weights, start: Weights) -> Weights:
+        """position - start, in little memory."""
+
     def potential(self, position: Weights) -> Scalar:
         """U - U(w*) on this step's batch, as a differentiable function."""
 
