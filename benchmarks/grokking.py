@@ -66,7 +66,7 @@ class GrokkingScale:
 
 SCALES = {
     "smoke": GrokkingScale(
-        prime=7, train_share=0.5, width=8, depth=1, heads=1, batch_size=16, learning_rate=1e-2,
+        prime=7, train_share=0.5, width=8, depth=0, heads=1, batch_size=16, learning_rate=1e-2,
         weight_decay=1.0, stages=3, stage_steps=20, localization=1000.0, chain_steps=20,
         chain_batch_size=16, num_paths=4, ascent_steps=2, seeds=(1,),
     ),

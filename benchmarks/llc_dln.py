@@ -191,15 +191,15 @@ def large(out: Path, seed: int) -> None:
 
 
 def large_misses(out: Path, seed: int) -> None:
-    """Whether more steps or a larger nbeta closes the gap, where a 1M teacher misses by 4%."""
+    """Whether more steps or a larger nbeta closes the gap, where a teacher misses by 4% or more."""
 
     def rows() -> Iterator[list[Any]]:
-        trials = [trial for trial in large_trials(seed) if trial.size_class == "1M"]
+        trials = [trial for trial in large_trials(seed) if trial.size_class != "100M"]
         first_runs = run_trials(trials, out / "large.json", progress=False)
         for trial, first in zip(trials, first_runs, strict=True):
             if abs(relative_error(first)) < 0.04:
                 continue
-            name, n = f"{seed}-{trial.index}.json", CLASSES[trial.size_class].n
+            name, n = f"{trial.size_class}-{seed}-{trial.index}.json", CLASSES[trial.size_class].n
             longer = dataclasses.replace(trial, num_steps=3 * (trial.num_steps or 0))
             colder = {"nbeta": 30 * n / np.log(n)}
             runs = [

@@ -1,8 +1,28 @@
 import jax
 import matplotlib
+import numpy as np
+import pytest
 
 # Before any test touches a device. An accelerator, where present, stays the default backend.
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' programs are tiny, so compiling them takes longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
 matplotlib.use("Agg")
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    """Images whose colour gives away their class, and sentences whose first word does."""
+    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    (folder / "cifar-10-batches-bin").mkdir()
+    colours = 120 * np.array(list(np.ndindex(3, 3, 3)))[[0, 2, 4, 6, 8, 18, 20, 22, 24, 26]]
+    for name, count in (("data_batch_1", 256), ("test_batch", 64)):
+        labels = np.arange(count) % 10
+        planes = rng.integers(0, 16, (count, 3, 1024)) + colours[labels][..., None]
+        records = np.column_stack([labels, planes.reshape(count, -1)]).astype(np.uint8)
+        records.tofile(folder / "cifar-10-batches-bin" / f"{name}.bin")
+    (folder / "cola").mkdir()
+    lines = [f"x\t{i % 2}\t\t{('bad', 'good')[i % 2]}{' word' * (i % 3)}\n" for i in range(100)]
+    for name in ("in_domain_train", "in_domain_dev", "out_of_domain_dev"):
+        (folder / "cola" / f"{name}.tsv").write_text("".join(lines))
+    return folder

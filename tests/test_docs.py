@@ -1,7 +1,6 @@
 """The code in the README and the manual runs, and the manual is complete."""
 
 import doctest
-import json
 import pathlib
 import re
 
@@ -31,12 +30,18 @@ def test_readme(capsys):
     assert capsys.readouterr().out.count("±") == 2
 
 
-def test_notebook():
-    names = {}
-    for cell in json.loads((ROOT / "notebooks/first_measurements.ipynb").read_bytes())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert names["llc"].ok and names["ed"].ok
+def test_effective_degree_page():
+    page = run_page("docs/effective-degree.md")
+    for name in ("result", "outward", "spherical", "on_text"):
+        assert page[name].check().ed > 5 * page[name].stderr > 0
+
+
+def test_penalty_page_trains_both_models():
+    page = run_page("docs/penalty.md")
+    page["network"].eval()
+    linen_outputs = jax.jit(page["probabilities"])(page["variables"], page["images"])
+    for outputs in (linen_outputs, page["network"](page["images"])):
+        assert np.mean(np.argmax(outputs, axis=1) == page["labels"]) > 0.95
 
 
 def test_own_sampler():

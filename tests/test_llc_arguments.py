@@ -56,6 +56,7 @@ TREE = {"a": jnp.zeros(2), "b": jnp.zeros(3)}
         ({"driver": "fast"}, "driver must be one of"),
         ({"devices": []}, "devices must name"),
         ({"n": 100}, "Leave n out"),
+        ({"data": [np.zeros((64, 2)), np.zeros(64)], "n": 100}, "Leave n out"),
         ({"data": lambda key: ZEROS}, "Pass n"),
         ({"data": iter([ZEROS] * 3), "n": 192}, "ran out of batches"),
     ],

@@ -145,14 +145,16 @@ def test_a_long_direct_call_shows_progress(monkeypatch, capsys):
     assert "/120" in capsys.readouterr().err
 
 
-def test_two_processes_both_read_the_result_of_one():
+def test_two_processes_both_read_the_result_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     script = pathlib.Path(__file__).with_name("two_hosts.py")
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     processes = [
-        subprocess.Popen([sys.executable, script, str(port), str(i)], stdout=-1, env=environment)
+        subprocess.Popen(
+            [sys.executable, script, str(port), str(i), tmp_path], stdout=-1, env=environment
+        )
         for i in range(2)
     ]
     try:
@@ -162,6 +164,7 @@ def test_two_processes_both_read_the_result_of_one():
             process.kill()
     x = regression()[1][0]
     degree = sj.effective_degree(KEY, lambda w, x: jnp.tanh(x * w), 2.0, x, num_paths=5)
+    assert list(tmp_path.glob("chains_*"))
     for output in outputs:
         found = json.loads(output[output.index(b"{") : output.rindex(b"}") + 1])  # Gloo prints too
         np.testing.assert_allclose(found["trace"], run_regression().trace, atol=2e-3)

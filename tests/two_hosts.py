@@ -1,4 +1,4 @@
-"""One of two processes on this machine: `python two_hosts.py PORT PROCESS_ID`."""
+"""One of two processes on this machine: `python two_hosts.py PORT PROCESS_ID FOLDER`."""
 
 import json
 import sys
@@ -21,7 +21,9 @@ from problems import KEY, regression, run_regression  # noqa: E402
 import simplicity_jax as sj  # noqa: E402
 
 assert jax.device_count() == 2 * jax.local_device_count()
-llc = run_regression(devices=jax.devices())
+llc = run_regression(devices=jax.devices(), checkpoint_dir=sys.argv[3])
+resumed = run_regression(devices=jax.devices(), checkpoint_dir=sys.argv[3])
+assert resumed.trace.tolist() == llc.trace.tolist()
 x = regression()[1][0]
 ed = sj.effective_degree(
     KEY, lambda w, x: jax.numpy.tanh(x * w), 2.0, x, num_paths=5, devices=jax.devices()

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from simplicity_jax.llc.chain import Chain, Record
-from simplicity_jax.llc.data import HostSource, Stream
+from simplicity_jax.llc.chain import Chain, Problem, Record
+from simplicity_jax.llc.data import Arrays, HostSource, Stream
 
 FORMAT_VERSION = 1
 
@@ -129,6 +129,25 @@ class Checkpointer:
             f"The checkpoint {self._directory / part} is truncated or damaged. Delete that folder "
             "to resume from the checkpoint before it, or from the start."
         )
+
+
+def identify(problem: Problem, round_size: int, examples: Any) -> dict[str, Any]:
+    """What must be unchanged for a checkpoint to continue the same run."""
+    target, model = problem.target, problem.target.loss.model
+    return {
+        "key": fingerprint(problem.key),
+        "params": fingerprint(model.weights | model.fixed),
+        "mask": [fingerprint(model.masks), *model.weights, *target.loss.packing.names],
+        "data": fingerprint(
+            problem.source.data if isinstance(problem.source, Arrays) else examples
+        ),
+        "nbeta": float(target.nbeta),
+        "localization": float(target.localization),
+        "the sampler's arguments": fingerprint(problem.sampler),
+        "observables": sorted(problem.observables),
+        "control_variates": target.reference.gradient is not None,
+        "devices or chains_at_once": round_size,
+    }
 
 
 def fingerprint(tree: PyTree) -> str:

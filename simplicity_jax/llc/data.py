@@ -172,9 +172,10 @@ def open_arrays(
 
 def _is_stream(data: Any, n: int | None) -> bool:
     if isinstance(data, list | tuple) and n is not None:
-        # [x, y] holds n rows in each array; a list of batches holds fewer.
+        # [x, y] holds n rows in each array. Batches hold fewer, and their rows are all alike.
         lengths = {np.shape(x)[:1] for x in jax.tree.leaves(data)}
-        return isinstance(data, list) and bool(lengths) and (n,) not in lengths
+        kinds = {tuple(np.shape(x)[1:] for x in jax.tree.leaves(item)) for item in data}
+        return isinstance(data, list) and bool(lengths) and (n,) not in lengths and len(kinds) == 1
     opaque = jax.tree_util.all_leaves([data]) and not hasattr(data, "shape")
     return opaque and isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping)
 

@@ -23,8 +23,8 @@ from simplicity_jax._checks import (
 from simplicity_jax._devices import Devices, adopt_callers_mesh, vary_like
 from simplicity_jax._random import derive_keys
 from simplicity_jax.llc.chain import Problem
-from simplicity_jax.llc.checkpoint import Checkpointer, fingerprint
-from simplicity_jax.llc.data import Arrays, HostSource, open_source, sample_batch
+from simplicity_jax.llc.checkpoint import Checkpointer, identify
+from simplicity_jax.llc.data import HostSource, Source, open_source, sample_batch
 from simplicity_jax.llc.drivers import run_from_host, run_traced
 from simplicity_jax.llc.layout import choose_layout
 from simplicity_jax.llc.loss import build_loss
@@ -174,27 +174,14 @@ def estimate_llc(
     target = Target(loss, *placement.put((reference, nbeta, localization)))
     problem = Problem(chain_key, target, on_device, sampler, watched, schedule)
     layout = choose_layout(loss, batch[0], placement, num_chains, driver, chains_at_once)
-    settings = {
-        "sampler": type(sampler).__name__,
-        "n": source.n,
-        "batch_size": source.batch_size,
-        "num_chains": num_chains,
-        "num_steps": schedule.num_steps,
-        "burn_in": schedule.burn_in,
-        "thin": schedule.thin,
-        "microbatches": loss.microbatches,
-        "compute_dtype": loss.compute_dtype and loss.compute_dtype.name,
-        "matmul_precision": matmul_precision,
-    } | {
-        name: x for name, x in vars(sampler).items() if name not in _numbers(sampler) and _plain(x)
-    }
+    settings = _settings(problem, source, num_chains)
 
     if traced:
         record = run_traced(problem, layout, num_chains)
     else:
         checkpointer = None
         if checkpoint_dir is not None:
-            identity = settings | _identity(problem, layout.round_size, batch[0])
+            identity = settings | identify(problem, layout.round_size, batch[0])
             first_loss = float(losses_at_origin(loss, batch[0]).mean())
             checkpointer = Checkpointer(
                 checkpoint_dir, checkpoint_every, identity, first_loss, feed
@@ -249,24 +236,22 @@ def _numbers(sampler: Sampler) -> dict[str, Any]:
     return {path[0].name: x for path, x in leaves if len(path) == 1 and np.ndim(x) == 0}
 
 
-def _plain(value: Any) -> bool:
-    return isinstance(value, str | int | float)
-
-
-def _identity(problem: Problem, round_size: int, examples: Any) -> dict[str, Any]:
-    """What must be unchanged for a checkpoint to continue the same run."""
-    target, model = problem.target, problem.target.loss.model
+def _settings(problem: Problem, source: Source, num_chains: int) -> dict[str, Any]:
+    """The arguments that are never traced, which a result keeps as plain values."""
+    loss, sampler, schedule = problem.target.loss, problem.sampler, problem.schedule
     return {
-        "key": fingerprint(problem.key),
-        "params": fingerprint(model.weights | model.fixed),
-        "mask": [fingerprint(model.masks), *model.weights, *target.loss.packing.names],
-        "data": fingerprint(
-            problem.source.data if isinstance(problem.source, Arrays) else examples
-        ),
-        "nbeta": float(target.nbeta),
-        "localization": float(target.localization),
-        "the sampler's arguments": fingerprint(problem.sampler),
-        "observables": sorted(problem.observables),
-        "control_variates": target.reference.gradient is not None,
-        "devices or chains_at_once": round_size,
+        "sampler": type(sampler).__name__,
+        "n": source.n,
+        "batch_size": source.batch_size,
+        "num_chains": num_chains,
+        "num_steps": schedule.num_steps,
+        "burn_in": schedule.burn_in,
+        "thin": schedule.thin,
+        "microbatches": loss.microbatches,
+        "compute_dtype": loss.compute_dtype and loss.compute_dtype.name,
+        "matmul_precision": loss.matmul_precision,
+    } | {
+        name: value
+        for name, value in vars(sampler).items()
+        if name not in _numbers(sampler) and isinstance(value, str | int | float)
     }

@@ -1,4 +1,4 @@
-"""The studies end to end at smoke scale, on small files written here."""
+"""The penalty studies end to end at smoke scale, on small files written here."""
 
 import json
 
@@ -14,24 +14,6 @@ from benchmarks.common.bert import Bert, load_pretrained
 from benchmarks.common.files import StudyError
 
 WIDTH = 8
-
-
-@pytest.fixture(scope="module")
-def data_dir(tmp_path_factory):
-    """Images whose colour gives away their class, and sentences whose first word does."""
-    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
-    (folder / "cifar-10-batches-bin").mkdir()
-    colours = 120 * np.array(list(np.ndindex(3, 3, 3)))[[0, 2, 4, 6, 8, 18, 20, 22, 24, 26]]
-    for name, count in (("data_batch_1", 256), ("test_batch", 64)):
-        labels = np.arange(count) % 10
-        planes = rng.integers(0, 16, (count, 3, 1024)) + colours[labels][..., None]
-        records = np.column_stack([labels, planes.reshape(count, -1)]).astype(np.uint8)
-        records.tofile(folder / "cifar-10-batches-bin" / f"{name}.bin")
-    (folder / "cola").mkdir()
-    lines = [f"x\t{i % 2}\t\t{('bad', 'good')[i % 2]}{' word' * (i % 3)}\n" for i in range(100)]
-    for name in ("in_domain_train", "in_domain_dev", "out_of_domain_dev"):
-        (folder / "cola" / f"{name}.tsv").write_text("".join(lines))
-    return folder
 
 
 @pytest.fixture(scope="module")
