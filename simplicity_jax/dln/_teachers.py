@@ -119,8 +119,14 @@ def make_teacher(
 
 
 def squared_error(layers: Layers, batch: tuple[Array, Array]) -> Float[Array, " batch"]:
-    inputs, targets = batch
-    return jnp.mean((functools.reduce(jnp.matmul, layers, inputs) - targets) ** 2, axis=-1)
+    outputs, targets = batch
+    for layer in layers:
+        outputs = outputs @ layer
+        # Changes no value. It stops JAX 0.10 on CPU from fusing the products and the mean into
+        # one kernel, which is 25 times slower.
+        bits = jnp.finfo(outputs.dtype)
+        outputs = jax.lax.reduce_precision(outputs, bits.nexp, bits.nmant)
+    return jnp.mean((outputs - targets) ** 2, axis=-1)
 
 
 def _is_smooth(widths: Sequence[int], ranks: Sequence[int], full: Sequence[int]) -> bool:
