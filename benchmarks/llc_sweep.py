@@ -178,8 +178,7 @@ def plot(rows: Sequence[Metrics], gamma: float, path: Path) -> None:
     if np.any(llc > 0):
         for panel in figure.axes:
             panel.set_yscale("log")
-        for panel in bottom[1:]:
-            panel.set_xscale("log")
+        bottom[1].set_xscale("log")
     bottom[-1].legend(fontsize="small")
     figure.savefig(path, dpi=100)
 
