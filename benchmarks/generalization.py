@@ -176,6 +176,10 @@ def analyse(rows: Sequence[Metrics], resamples: int) -> Metrics:
             }
             for name, found in readings.items()
         },
+        # A control: where some models do not fit, the gap mostly says how well each did.
+        "train_loss_with_gap": correlate(
+            column(rows, "train_loss"), column(rows, "gap"), resamples
+        ),
         "ed_with_llc": {
             f"{ed} with {llc}": correlate(values[ed], values[llc], resamples)
             for ed, llc in itertools.product(("ED", "Normalised ED"), llcs)
@@ -194,9 +198,9 @@ def report(name: str, found: Metrics) -> None:
             for measure, row in found["with_gap"].items()
         ),
     )
+    pairs = found["ed_with_llc"] | {"Training loss with the gap": found["train_loss_with_gap"]}
     print_table(
-        [name, "Pearson", "Kendall"],
-        ([pair, *intervals(row)] for pair, row in found["ed_with_llc"].items()),
+        [name, "Pearson", "Kendall"], ([pair, *intervals(row)] for pair, row in pairs.items())
     )
 
 

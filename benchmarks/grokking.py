@@ -18,6 +18,7 @@ import simplicity_jax as sj
 from benchmarks.common.correlation import column
 from benchmarks.common.data import split, take
 from benchmarks.common.files import StudyError
+from benchmarks.common.measurements import print_table
 from benchmarks.common.models import Tokens, Transformer
 from benchmarks.common.study import Metrics, Study, chosen_scale, command_line, short_errors
 from benchmarks.common.training import (
@@ -215,21 +216,37 @@ def follow(study: Study, task: Grokking, seed: int) -> list[Metrics]:
 
 
 def landmarks(rows: Sequence[Metrics]) -> Metrics:
-    """The first steps past each accuracy, and where each measure peaks and what is left of it."""
+    """When the network fits and generalises, and each measure's peak and median in each phase."""
+    steps = column(rows, "step")
 
-    def first(name: str, percent: float) -> int | None:
-        return next((row["step"] for row in rows if (row[name] or 0) >= percent), None)
+    def first(name: str, percent: float) -> float:
+        return float(next(iter(steps[column(rows, name) >= percent]), np.nan))
 
-    def peak(name: str) -> Metrics:
-        values = column(rows, name)
-        top = int(np.argmax(np.nan_to_num(values, nan=-np.inf)))
-        return {"step": rows[top]["step"], "last_over_peak": float(values[-1] / values[top])}
-
-    return {
-        "fitted": first("train_accuracy", 95),
-        "transition": [first("validation_accuracy", 10), first("validation_accuracy", 95)],
-        "peaks": {name: peak(name) for name in ("validation_loss", *MEASURES)},
+    fitted = first("train_accuracy", 95)
+    start, end = first("validation_accuracy", 10), first("validation_accuracy", 95)
+    phases = {
+        "before": (steps >= fitted) & ~(steps >= start),
+        "during": (steps >= start) & ~(steps >= end),
+        "after": steps >= end,
     }
+
+    def course(values: Float[np.ndarray, " stage"]) -> Metrics:
+        # Medians, because the training loss spikes now and then.
+        with warnings.catch_warnings(action="ignore"):  # a phase may be empty
+            medians = {name: float(np.nanmedian(values[on])) for name, on in phases.items()}
+        return medians | {"peak_step": steps[np.argmax(np.nan_to_num(values, nan=-np.inf))]}
+
+    courses = {name: course(column(rows, name)) for name in MEASURES}
+    return {"fitted": fitted, "transition": [start, end], "courses": courses}
+
+
+def report(runs: Sequence[Metrics]) -> None:
+    def row(name: str) -> list[str]:
+        courses = [run["courses"][name] for run in runs]
+        means = [f"{column(courses, phase).mean():.3g}" for phase in ("before", "during", "after")]
+        return [MEASURES[name], *means, ", ".join(f"{c['peak_step']:.0f}" for c in courses)]
+
+    print_table(["Measure", "Before", "During", "After", "Peak, by seed"], map(row, MEASURES))
 
 
 def plot(runs: Sequence[Metrics], path: Path) -> None:
@@ -247,11 +264,13 @@ def plot(runs: Sequence[Metrics], path: Path) -> None:
             elif "/" in name:
                 faulty = column(rows, name.split("/")[0] + "/ok") == 0
                 panel.plot(steps[faulty], values[faulty], "x", color=color, ms=5)
-            if None not in run["transition"]:
+            if np.isfinite(run["transition"]).all():
                 panel.axvspan(*run["transition"], color=color, alpha=0.08, lw=0)
         panel.set_title(title)
         if "sharpness" in name:
             panel.set_yscale("log")
+        elif name == "llc/llc":
+            panel.set_ylim(bottom=0)  # in a spike of the loss it is far below zero, and not ok
     panels[0].legend(fontsize="small")
     figure.supxlabel(
         "Training step. Dotted: training set. Shaded: validation accuracy from 10% to 95%. "
@@ -272,6 +291,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     curves = {seed: follow(study, task, seed) for seed in scale.seeds}
     runs = [{"seed": seed, "rows": rows} | landmarks(rows) for seed, rows in curves.items()]
     study.finish({"runs": runs})
+    report(runs)
     plot(runs, study.folder / "results.png")
 
 

@@ -53,7 +53,7 @@ def memory() -> None:
 
     def row(name: str, width: int, options: dict[str, Any]) -> list[str]:
         size, peak = in_new_process(peak_bytes, width, options)
-        return [name, f"{size / 4e6:.0f}M", f"{peak / 1e9:.2f}", f"{(peak - 1e9) / size:.1f}"]
+        return [name, f"{size / 4e6:.0f}M", f"{peak / 1e9:.2f}", f"{max(peak - 1e9, 0) / size:.1f}"]
 
     print_table(
         ["Run", "Weights", "Peak, GB", "Copies beyond 1 GB"], (row(*case) for case in cases)
@@ -87,17 +87,19 @@ def growth() -> None:
     print_table(["Ten times the", f"Time, against {usual:.2f} s"], rows)
 
 
-def seconds_on_cores(count: int) -> float:
+def seconds_on_cores(count: int, num_steps: int) -> float:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
     jax.config.update("jax_num_cpu_devices", count)
-    return seconds(USUAL._replace(num_chains=4, batch_size=128), jax.devices("cpu"))
+    case = USUAL._replace(num_chains=4, batch_size=128, num_steps=num_steps)
+    return seconds(case, jax.devices("cpu"))
 
 
 def cores() -> None:
-    one, two = (in_new_process(seconds_on_cores, count) for count in (1, 2))
-    print_table(
-        ["One core", "Two", "Gain"], [[f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}x"]]
-    )
+    def row(num_steps: int) -> list[str]:
+        one, two = (in_new_process(seconds_on_cores, count, num_steps) for count in (1, 2))
+        return [f"{num_steps:,}", f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}x"]
+
+    print_table(["Steps", "One core", "Two", "Gain"], map(row, (400, 4000)))
 
 
 def precision() -> None:

@@ -84,12 +84,12 @@ def test_divisions():
 
 
 def test_landmarks():
-    curves = {"train_accuracy": [99] * 4, "validation_accuracy": [1, 20, 96, 99]}
-    curves |= dict.fromkeys(("validation_loss", *grokking.MEASURES), (1, 4, None, 2))
-    rows = [{"step": i} | {name: curve[i] for name, curve in curves.items()} for i in range(4)]
+    curves = {"train_accuracy": [50] + [99] * 5, "validation_accuracy": [1, 1, 20, 96, 99, 99]}
+    curves |= dict.fromkeys(grokking.MEASURES, (0, 1, 5, None, 2, 4))
+    rows = [{"step": i} | {name: curve[i] for name, curve in curves.items()} for i in range(6)]
     found = grokking.landmarks(rows)
-    assert found["transition"] == [1, 2]
-    assert found["peaks"]["norm"] == {"step": 1, "last_over_peak": 0.5}
+    assert found["transition"] == [2, 3]
+    assert found["courses"]["norm"] == {"before": 1, "during": 5, "after": 3, "peak_step": 2}
 
 
 def test_paper_scale_is_resnet18():
