@@ -100,7 +100,7 @@ class TextExperiment:
         (train,) = split(take(train, lengths <= scale.train_length), scale.train_size)
         self.train_set = self.prepare(train, scale.train_length)
         self.validation_set = self.prepare(validation, scale.length)
-        self.test_set = self.prepare(*split(test, scale.test_size), length=scale.length)
+        self.test_set = self.prepare(split(test, scale.test_size)[0], scale.length)
         self.num_steps = scale.epochs * (len(train.labels) // scale.batch_size)
 
     def prepare(self, sentences: Sentences, length: int) -> Examples:
@@ -202,7 +202,7 @@ def distance_from_original(name: str, pretrained: Pretrained, texts: np.ndarray)
     with torch.no_grad():
         original = AutoModel.from_pretrained(name, use_safetensors=True)(**batch).last_hidden_state
     tokens, present = pretrained.tokenize(texts, original.shape[1])
-    model = Bert(pretrained.config).bind({"params": pretrained.params})
+    model: Any = Bert(pretrained.config).bind({"params": pretrained.params})
     ours = model.encode(model.embed(tokens, present)).vectors
     return float(np.abs(ours - original.numpy())[present > 0].max())
 

@@ -53,7 +53,7 @@ class Pool:
         advance = on_batches(step_fn, self.train_set, recipe.batch_size, seed)
         return Training(state, advance, self._num_steps(recipe.batch_size))
 
-    def logits(self, variables: PyTree, images: Pictures) -> Any:
+    def logits(self, variables: PyTree, images: Pictures | np.ndarray) -> Any:
         return self.model.apply(variables, images)
 
     def probabilities(self, variables: PyTree, images: Pictures) -> Float[Array, "batch class"]:
