@@ -148,7 +148,7 @@ def read(measure: Measure, variables: PyTree) -> Metrics:
 
 
 def assess(
-    study: Study, pool: Pool, measures: Mapping[str, Measure], name: str, recipe: Recipe, _: Path
+    study: Study, pool: Pool, measures: Mapping[str, Measure], name: str, recipe: Recipe
 ) -> Metrics:
     variables = study.train_once(f"models/{name}", pool.start(recipe, study.scale.seed))
     scores = pool.scores(variables)

@@ -190,7 +190,8 @@ class Grokking:
         found = {}
         for name, data in (("train", self.train_set), ("validation", self.validation_set)):
             logits = np.asarray(self.logits(params, data.operands))
-            found[f"{name}_loss"] = float(self.losses(params, data).mean())
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, data.quotients)
+            found[f"{name}_loss"] = float(losses.mean())
             found[f"{name}_accuracy"] = accuracy(logits, data.quotients)
         return found
 
@@ -202,7 +203,7 @@ def follow(study: Study, task: Grokking, seed: int) -> list[Metrics]:
     def trained(training: Training) -> State:
         return train(training, None)[0]
 
-    def measure(step: int, params: PyTree, checkpoint: Path) -> Metrics:
+    def measure(step: int, params: PyTree) -> Metrics:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # status is kept
             return {"seed": seed, "step": step} | task.scores(params) | tracker.update(step, params)
 

@@ -65,7 +65,7 @@ SCALES = {
 }  # fmt: skip
 
 
-def measure(study: Study, pool: Pool, recipe: Recipe, checkpoint: Path) -> Metrics:
+def measure(study: Study, pool: Pool, recipe: Recipe) -> Metrics:
     scale: SweepScale = study.scale
     variables = study.train_once(f"models/{recipe.name}", pool.start(recipe, scale.seed))
     key, scores = jax.random.key(scale.seed), pool.scores(variables)

@@ -86,14 +86,19 @@ def plot_methods(results: Metrics, axis_labels: Mapping[str, str], path: Path) -
 
 def _assess(study: Study, experiment: Experiment, name: str, method: Method) -> Metrics:
     def run(setting: float, seed: int) -> Metrics:
-        def record(checkpoint: Path) -> Metrics:
+        run_name = f"{name}-{setting!r}-seed{seed}"
+        checkpoint = study.folder / "runs" / f"{run_name}.checkpoint"
+
+        def record() -> Metrics:
             state, loss = train(experiment.start(name, setting, seed), checkpoint)
             found = {"method": name, "setting": setting, "seed": seed, "loss": loss}
             if seed == TUNING_SEED:
                 return found | {"score": experiment.validate(state.params)}
             return found | {"test": experiment.test(state.params)}
 
-        return study.run_once(f"{name}-{setting!r}-seed{seed}", record)
+        stored = study.run_once(run_name, record)
+        checkpoint.unlink(missing_ok=True)
+        return stored
 
     tuning = [run(x, TUNING_SEED) for x in method.candidates[: study.scale.num_candidates]]
     best = max(tuning, key=lambda run: -math.inf if run["score"] is None else run["score"])

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from simplicity_jax._files import replace_atomically
+
 
 class StudyError(ValueError):
     """A problem that the user can fix; the command line prints it without a traceback."""
@@ -11,10 +13,8 @@ class StudyError(ValueError):
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Afterwards `path` holds the old content or the new, never a part of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.partial")
-    unfinished.write_bytes(content)
-    unfinished.replace(path)
+    with replace_atomically(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, content: Any) -> None:

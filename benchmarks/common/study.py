@@ -80,15 +80,13 @@ class Study:
         if self.trial_steps is None:
             self._claim_folder()
 
-    def run_once(self, name: str, run: Callable[[Path], Metrics]) -> Metrics:
-        """The record of one run. `run` gets the path at which to keep its training checkpoint."""
+    def run_once(self, name: str, run: Callable[[], Metrics]) -> Metrics:
+        """The record of one run, computed the first time and read afterwards."""
         path = self.folder / "runs" / f"{name}.json"
-        checkpoint = path.with_suffix(".checkpoint")
         if not path.exists():
             started = time.process_time()
-            record = run(checkpoint)
+            record = run()
             write_json(path, record | {"cpu_seconds": time.process_time() - started})
-            checkpoint.unlink(missing_ok=True)
         record = read_json(path)
         print(_one_line(record), flush=True)
         return record
