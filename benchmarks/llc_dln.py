@@ -14,9 +14,9 @@ import optax
 
 import simplicity_jax as sj
 from benchmarks.common.measurements import parser_for, print_table, stored
-from simplicity_jax.dln import _report
-from simplicity_jax.dln._suite import Row, Trial, read_rows, relative_error, run_trials
-from simplicity_jax.dln._teachers import CLASSES, squared_error
+from simplicity_jax._src.cli import report
+from simplicity_jax._src.dln.suite import Row, Trial, read_rows, relative_error, run_trials
+from simplicity_jax._src.dln.teachers import CLASSES, squared_error
 
 SMALL = ("1k", "10k")
 CERTIFIED = ("deepest", "smooth")
@@ -185,9 +185,9 @@ def large_trials(seed: int) -> list[Trial]:
 
 
 def large(out: Path, seed: int) -> None:
-    print(_report.HEADER)
+    print(report.HEADER)
     for row in run_trials(large_trials(seed), out / "large.json", progress=False):
-        print(_report.format_row(row), f"({row['seconds']:.0f} s)", flush=True)
+        print(report.format_row(row), f"({row['seconds']:.0f} s)", flush=True)
 
 
 def large_misses(out: Path, seed: int) -> None:
@@ -216,7 +216,7 @@ def plot(out: Path, seed: int) -> None:
     stores = [path for path in (out / "certified.json", out / "large.json") if path.exists()]
     rows = [row for path in stores for row in read_rows(path) if row["trial"]["seed"] == seed]
     if rows:
-        _report.save_plot(rows, out / "dln.png")
+        report.save_plot(rows, out / "dln.png")
 
 
 PARTS = {

@@ -19,7 +19,7 @@ from benchmarks.common import classifiers
 from benchmarks.common.measurements import brief, print_table, show
 from benchmarks.common.speed_models import Case, loss_fn
 from benchmarks.speed import timed
-from simplicity_jax.dln._suite import Trial
+from simplicity_jax._src.dln.suite import Trial
 
 USUAL = Case(width=160, batch_size=32, num_steps=400, num_chains=2)
 

@@ -1,23 +1,30 @@
 """How simple is a trained network? The local learning coefficient and the effective degree."""
 
+import sys
+
 from simplicity_jax import baselines, dln, plot, samplers
-from simplicity_jax.degree import EDResult, degree_penalty, effective_degree, sine_ramp
-from simplicity_jax.llc.estimator import estimate_llc
-from simplicity_jax.llc.influence import influence, susceptibility
-from simplicity_jax.llc.numpyro_models import numpyro_llc
-from simplicity_jax.llc.refined import attention_head, llc_by_head, llc_by_layer
-from simplicity_jax.llc.result import LLCResult
-from simplicity_jax.llc.sensitivity import llc_sensitivity
-from simplicity_jax.llc.status import Status
-from simplicity_jax.llc.volume import volume_llc
-from simplicity_jax.storage import load, save, to_xarray
-from simplicity_jax.tracking import Tracker, compare
+from simplicity_jax._src import import_paths
+from simplicity_jax._src.core.files import VERSION as __version__
+from simplicity_jax._src.degree.measure import effective_degree
+from simplicity_jax._src.degree.penalty import degree_penalty, sine_ramp
+from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.llc.analyses.influence import influence, susceptibility
+from simplicity_jax._src.llc.analyses.numpyro_models import numpyro_llc
+from simplicity_jax._src.llc.analyses.refined import attention_head, llc_by_head, llc_by_layer
+from simplicity_jax._src.llc.analyses.sensitivity import llc_sensitivity
+from simplicity_jax._src.llc.analyses.volume import volume_llc
+from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.toolkit.storage import load, save, to_xarray
+from simplicity_jax._src.toolkit.tracking import Tracker, compare
 
 __all__ = [
     "EDResult",
     "LLCResult",
     "Status",
     "Tracker",
+    "__version__",
     "attention_head",
     "baselines",
     "compare",
@@ -39,3 +46,5 @@ __all__ = [
     "to_xarray",
     "volume_llc",
 ]
+
+import_paths.register(sys.modules[__name__])

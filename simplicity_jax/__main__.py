@@ -1,3 +1,3 @@
-from simplicity_jax.cli import main
+from simplicity_jax._src.cli.main import main
 
 main()

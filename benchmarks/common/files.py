@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from simplicity_jax._files import replace_atomically
+from simplicity_jax._src.core.files import replace_atomically
 
 
 class StudyError(ValueError):

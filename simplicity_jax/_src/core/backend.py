@@ -1,0 +1,59 @@
+"""Each XLA backend's habits. Nothing here changes a result beyond rounding."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, UInt32
+
+# On CPU, vmap pays only while a step is short enough for its fixed costs to matter.
+_CPU_VECTORISED_WORK = 100_000  # weights times batch size
+_CPU_MEMORY = 2 * 2**30  # allowed for vectorised chains; only small models are vectorised there
+_ACCELERATOR_SHORT_STEP = 2e9  # weights times examples: less than a visit to the host takes
+
+
+class Habits(NamedTuple):
+    vectorise: bool  # run chains side by side, not in turn
+    loops_are_slow: bool
+    branches_are_slow: bool
+    memory: int  # all the bytes, not the free ones, so that a choice does not depend on the moment
+
+
+def habits(device: Any, convolves: bool, work: int) -> Habits:
+    """For a step of `work`, in weights times examples."""
+    memory = (device.memory_stats() or {}).get("bytes_limit") or _CPU_MEMORY
+    if device.platform == "cpu":
+        # Inside a loop, convolutions run on kernels that are many times slower.
+        return Habits(not convolves and work <= _CPU_VECTORISED_WORK, convolves, False, memory)
+    # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
+    # A branch has the host read its condition from the device.
+    return Habits(not convolves, False, work < _ACCELERATOR_SHORT_STEP, memory)
+
+
+def map_tasks(fn: Callable[[Any, Any], Any], shared: Any, tasks: Any) -> Any:
+    """`vmap` over `tasks`. At length one it would take products off their fast kernels."""
+    if len(jax.tree.leaves(tasks)[0]) > 1:
+        return jax.vmap(fn, in_axes=(None, 0))(shared, tasks)
+    return jax.tree.map(lambda x: x[None], fn(shared, jax.tree.map(lambda x: x[0], tasks)))
+
+
+def bulk_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """The key to draw an array with.
+
+    On CPU the default generator is a loop of a hundred kernels with arrays between them.
+    The four-word one fuses into its consumer, but is slow to compile for splitting keys.
+    """
+    words = jnp.pad(jax.random.key_data(key)[:2], (0, 2))
+    return jax.random.wrap_key_data(words, impl="threefry4x32")
+
+
+def random_words(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, "..."]:
+    """Ending on a reduction stores the words. Otherwise XLA draws each again for every reader."""
+    return jax.random.bits(key, (2, *shape), jnp.uint32).sum(0, jnp.uint32)
+
+
+def unfused(x: Array) -> Array:
+    """JAX 0.10 on CPU fuses a chain of products and a mean into a kernel 25 times slower."""
+    bits = jnp.finfo(x.dtype)
+    return jax.lax.reduce_precision(x, bits.nexp, bits.nmant)

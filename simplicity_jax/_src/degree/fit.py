@@ -1,0 +1,148 @@
+"""Nodes on a path, and the polynomial through the outputs there."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from simplicity_jax._src.core.checks import check_choice, check_count, check_positive, check_size
+from simplicity_jax._src.degree.pca import principal_scores
+
+_matmul = functools.partial(jnp.matmul, precision="highest")
+_ZERO_OUTPUT = 1e-30  # dividing by less would overflow the gradient in float32
+
+
+class PathFit(NamedTuple):
+    values: Float[Array, "node output"]  # what was fitted: outputs, or their principal components
+    coefficients: Float[Array, "degree output"]
+    spectrum: Float[Array, " degree"]
+    degree: Float[Array, ""]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """Where a path is sampled and how it is fitted."""
+
+    num_nodes: int
+    max_degree: int
+    normalize: bool
+    basis: str
+    nodes: str
+    pca: int | None
+    damping: float
+
+    @classmethod
+    def checked(
+        cls,
+        num_nodes: Any,
+        max_degree: Any,
+        normalize: Any,
+        basis: Any,
+        nodes: Any,
+        pca: Any,
+        damping: Any,
+    ) -> "Fit":
+        num_nodes = check_count("num_nodes", num_nodes)
+        max_degree = check_count("max_degree", max_degree)
+        check_size(24, num_nodes=num_nodes, max_degree=max_degree)
+        if num_nodes <= max_degree:
+            raise ValueError(
+                f"num_nodes={num_nodes} is too few for max_degree={max_degree}. "
+                f"Raise num_nodes to at least {max_degree + 1}, or lower max_degree."
+            )
+        check_choice("normalize", normalize, (False, True))
+        check_choice("basis", basis, ("chebyshev", "legendre"))
+        check_choice("nodes", nodes, ("random", "chebyshev", "uniform"))
+        if pca is not None and (pca := check_count("pca", pca)) >= num_nodes:
+            raise ValueError(
+                f"pca={pca} is more components than {num_nodes} centred nodes have. "
+                "Lower pca, or raise num_nodes."
+            )
+        if isinstance(damping, jax.core.Tracer):
+            raise TypeError("damping must be a Python number (static under jit).")
+        damping = check_positive("damping", damping, allow_zero=True)
+        if nodes == "uniform":
+            _check_conditioning(num_nodes, max_degree, damping)
+        return cls(num_nodes, max_degree, bool(normalize), basis, nodes, pca, damping)
+
+    def draw_nodes(self, key: PRNGKeyArray) -> Float[Array, " node"]:
+        """Positions in [0, 1], ascending."""
+        index = jnp.arange(self.num_nodes)
+        if self.nodes == "uniform":
+            return index / (self.num_nodes - 1)
+        offset = jax.random.uniform(key, index.shape) if self.nodes == "random" else 0.5
+        return (1 - jnp.cos((index + offset) * jnp.pi / self.num_nodes)) / 2
+
+    def __call__(self, nodes: Float[Array, " node"], outputs: Float[Array, "node ..."]) -> PathFit:
+        values = outputs.reshape(self.num_nodes, -1)
+        values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
+        # Fitting around the mean keeps rounding and damping from leaking a large constant into
+        # the high degrees. Going by way of the first row makes a constant exactly zero.
+        mean = values[0] + (values - values[0]).mean(axis=0)
+        centred = values - mean
+        if self.pca is not None:
+            if self.pca > values.shape[1]:
+                raise ValueError(
+                    f"pca={self.pca} is more components than the {values.shape[1]} outputs of "
+                    "apply_fn. Lower pca, or leave it out."
+                )
+            values = centred = principal_scores(centred, self.pca, jnp.linalg.norm(values, axis=0))
+            mean = jnp.zeros(self.pca, values.dtype)
+        design = self._design(2 * nodes.astype(values.dtype) - 1)
+        coefficients = self._solve(design, centred).at[0].add(mean)
+
+        sizes = coefficients * jnp.sign(coefficients)  # abs, with a zero gradient at zero
+        spectrum = (_normalized(sizes) if self.normalize else sizes).mean(axis=1)
+        degree = jnp.sum(spectrum * jnp.arange(self.max_degree + 1, dtype=spectrum.dtype))
+        return PathFit(values, coefficients, spectrum, degree)
+
+    def _design(self, x: Float[Array, " node"]) -> Float[Array, "degree node"]:
+        """The basis at x, by its three-term recurrence."""
+
+        def advance(pair: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+            previous, current = pair
+            damp = 1 if self.basis == "chebyshev" else k / (k + 1)
+            return (current, (1 + damp) * x * current - damp * previous), previous
+
+        orders = jnp.arange(1, self.max_degree + 2, dtype=x.dtype)
+        return jax.lax.scan(advance, (jnp.ones_like(x), x), orders)[1]
+
+    def _solve(
+        self, design: Float[Array, "degree node"], values: Float[Array, "node output"]
+    ) -> Float[Array, "degree output"]:
+        identity = jnp.eye(self.max_degree + 1, dtype=design.dtype)
+        if self.nodes != "uniform" and self.num_nodes >= 3 * len(design):
+            # The basis is nearly orthogonal on these nodes, so the cheap normal equations are safe.
+            gram = _matmul(design, design.T) + self.damping * identity
+            factor = jax.scipy.linalg.cho_factor(gram, lower=True)
+            return jax.scipy.linalg.cho_solve(factor, _matmul(design, values))
+        q, r = jnp.linalg.qr(jnp.concatenate([design.T, self.damping**0.5 * identity]))
+        return jax.scipy.linalg.solve_triangular(r, _matmul(q[: self.num_nodes].T, values))
+
+
+@functools.lru_cache(64)
+def _check_conditioning(num_nodes: int, max_degree: int, damping: float) -> None:
+    """Between evenly spaced nodes, a polynomial of high degree can swing wildly unseen."""
+    design = np.polynomial.chebyshev.chebvander(np.linspace(-1, 1, num_nodes), max_degree)
+    largest, smallest = np.linalg.svd(design, compute_uv=False)[[0, -1]]
+    decided_by_damping = largest > 30 * smallest and damping > 5e-4 * smallest**2
+    if decided_by_damping or largest > 2e4 * smallest:  # or by float32's rounding
+        raise ValueError(
+            f"A fit of max_degree={max_degree} to num_nodes={num_nodes} uniform nodes is "
+            f"ill-posed. Use nodes='chebyshev', or {max(max_degree**2 // 12, 2 * num_nodes)} nodes."
+        )
+
+
+def _normalized(sizes: Float[Array, "degree output"]) -> Float[Array, "degree output"]:
+    """Each column over its sum, and zero for a zero column."""
+    scale = jax.lax.stop_gradient(sizes.sum(axis=0))
+    zero = scale < _ZERO_OUTPUT
+    # The quotient's gradient squares the divisor, which underflows unless it is first made 1.
+    sizes = sizes / jnp.where(zero, 1, scale)
+    return jnp.where(zero, 0, sizes / jnp.where(zero, 1, sizes.sum(axis=0)))

@@ -1,0 +1,72 @@
+"""What `effective_degree` returns."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from flax.core import FrozenDict
+from jaxtyping import Array, Bool, Float
+
+from simplicity_jax._src.core.reporting import flat_metrics
+
+NOT_FINITE = (
+    "apply_fn returned NaN or infinity on some paths (see per_path). Check params and inputs, "
+    "and that the model is defined between two examples."
+)
+ROWS_INTERACT = (
+    "apply_fn gave one input different outputs depending on the rest of its batch, as Dropout "
+    "and BatchNorm do in training mode. Call the model in evaluation mode (train=False, "
+    "deterministic=True, use_running_average=True)."
+)
+
+
+class EDResult(struct.PyTreeNode):
+    """An effective degree with its error and diagnostics. `vmap` adds leading axes to each array.
+
+    Attributes:
+      ed: The mean over paths.
+      stderr: Its standard error over paths; NaN for a single path.
+      per_path: The effective degree of each path.
+      spectrum: Mean |c_k| for k = 0..max_degree, normalised if the degree is, so that
+        `ed` is the sum of k * spectrum[k].
+      tail_share: The part of `ed` that the top quarter of the degrees carries.
+      ok: Whether every path was finite and the model treated its inputs independently.
+      example_nodes: The positions a of the first path's nodes.
+      example_outputs: What was fitted there, for the (up to four) outputs that vary most.
+      example_coefficients: Their coefficients in `settings["basis"]`, as polynomials of 2a - 1.
+      settings: The arguments that the value depends on.
+    """
+
+    ed: Float[Array, ""]
+    stderr: Float[Array, ""]
+    per_path: Float[Array, " path"]
+    spectrum: Float[Array, " degree"]
+    tail_share: Float[Array, ""]
+    ok: Bool[Array, ""]
+    example_nodes: Float[Array, " node"]
+    example_outputs: Float[Array, "node output"]
+    example_coefficients: Float[Array, "degree output"]
+    settings: FrozenDict[str, Any] = struct.field(pytree_node=False)
+
+    def check(self) -> "EDResult":
+        """Raise `RuntimeError` with the cause unless `ok`. Call it outside `jit`."""
+        if not np.all(self.ok):
+            raise RuntimeError(ROWS_INTERACT if np.isfinite(self.ed).all() else NOT_FINITE)
+        return self
+
+    def metrics(self, prefix: str = "ed/") -> dict[str, float]:
+        """Plain numbers for a logger."""
+        names = ("ed", "stderr", "tail_share", "ok")
+        return flat_metrics(prefix, {name: getattr(self, name) for name in names})
+
+    def __repr__(self) -> str:
+        shown = ("num_paths", "num_nodes", "max_degree", "normalize", "basis", "pca")
+        settings = ", ".join(f"{name}={self.settings.get(name)!r}" for name in shown)
+        if isinstance(self.ed, jax.core.Tracer) or not isinstance(self.ed, jax.Array | np.ndarray):
+            return f"EDResult(ed={self.ed!r}, {settings})"
+        ed, stderr = (
+            np.array2string(np.asarray(value), formatter={"float_kind": style.format})
+            for value, style in ((self.ed, "{:.4g}"), (self.stderr, "{:.2g}"))
+        )
+        return f"EDResult(ed={ed} +/- {stderr}, ok={np.asarray(self.ok)}, {settings})"

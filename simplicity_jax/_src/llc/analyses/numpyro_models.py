@@ -1,0 +1,133 @@
+"""The LLC and WBIC of a NumPyro model."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from simplicity_jax._src.core.checks import check_callable, count_examples
+from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.judging.result import LLCResult
+
+Site = dict[str, Any]
+
+
+def numpyro_llc(
+    key: PRNGKeyArray,
+    model: Callable[..., Any],
+    point: Mapping[str, PyTree],
+    data: PyTree,
+    **options: Any,
+) -> LLCResult:
+    """`estimate_llc` for the negative log likelihood of a NumPyro model. Read `.wbic` for WBIC.
+
+    Chains run in NumPyro's unconstrained space, where `observables` see the point too. The
+    localization takes the place of the model's priors.
+
+    Args:
+      key, options: as for `estimate_llc`.
+      model: it observes each example along the first axis. It either takes a batch of any size,
+        or subsamples its data in a plate, whose `subsample_size` gives way to `batch_size`.
+      point: a value for every latent site, such as a maximum-likelihood estimate. That of a
+        `flax_module` is its tree of weights, under "name$params".
+      data: the model's arguments, as a tuple, or its keyword arguments, as a dict.
+    """
+    from numpyro.distributions import biject_to  # slow to import
+
+    check_callable("model", model, "that calls numpyro.sample")
+    n, plates = count_examples("data", data), []
+    values = {
+        name: jax.tree.map(lambda x: jnp.asarray(x, float), value)
+        if isinstance(value, Mapping)
+        else jnp.asarray(value, float)
+        for name, value in point.items()
+    }
+
+    def look(site: Site) -> Any:
+        if site["type"] == "plate" and site["args"][1] is not None:
+            if site["args"][0] != n:
+                raise ValueError(f"The plate {site['name']!r} must subsample all {n} examples.")
+            plates.append(site["name"])
+        return values.get(site["name"])
+
+    def unconstrain() -> dict[str, PyTree]:
+        # Compiled, so that these stand-ins for the data are never made.
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x)), data)
+        sites = _trace(model, blank, look).items()
+        latent = {k: s for k, s in sites if _is_latent(s) and jax.tree.leaves(s["value"])}
+        if set(latent) != set(values):
+            raise ValueError(
+                f"point must give exactly the sites {sorted(latent)}; got {sorted(values)}."
+            )
+        for name, site in latent.items():
+            if any(frame.name in plates for frame in site["cond_indep_stack"]):
+                raise ValueError(f"The site {name!r} is latent for each example. Sum it out.")
+        return {name: biject_to(_support(s)).inv(values[name]) for name, s in latent.items()}
+
+    free = jax.jit(unconstrain)()
+    loss = _NegativeLogLikelihood(model, tuple(plates))
+    if plates:
+        loss_at_rows = jax.tree_util.Partial(loss, jax.tree.map(jnp.asarray, data))
+        return estimate_llc(key, loss_at_rows, free, np.arange(n), **options)
+    return estimate_llc(key, jax.tree_util.Partial(loss, None), free, data, **options)
+
+
+@dataclasses.dataclass(frozen=True)  # equal for equal models, so that it compiles once
+class _NegativeLogLikelihood:
+    model: Callable[..., Any]
+    plates: tuple[str, ...]  # those that subsample. The model then gets all the data, and rows
+
+    def __call__(self, data: PyTree, free: dict[str, PyTree], batch: PyTree) -> Float[Array, " b"]:
+        from numpyro.distributions import biject_to
+
+        size, terms = count_examples("data", batch), []
+
+        def value_of(site: Site) -> Any:
+            if site["type"] == "plate" and site["name"] in self.plates:
+                site["args"] = (site["args"][0], size)
+                return batch
+            known = _is_latent(site) and site["name"] in free
+            return biject_to(_support(site))(free[site["name"]]) if known else None
+
+        for name, site in _trace(self.model, data if self.plates else batch, value_of).items():
+            if site["type"] == "sample" and site["is_observed"]:
+                log_prob = site["fn"].log_prob(site["value"])
+                if log_prob.shape[:1] != (size,):
+                    raise ValueError(
+                        f"The site {name!r} of model must have one log probability per example "
+                        f"along its first axis; its shape is {log_prob.shape}."
+                    )
+                scale = 1.0 if site["scale"] is None else site["scale"]
+                if any(frame.name in self.plates for frame in site["cond_indep_stack"]):
+                    scale = scale * size / count_examples("data", data)
+                terms.append((scale * log_prob).reshape(size, -1).sum(1))
+        if not terms:
+            raise ValueError("model observes nothing. Put the observations in data.")
+        return -jnp.sum(jnp.stack(terms), 0)
+
+
+def _trace(
+    model: Callable[..., Any], batch: PyTree, value_of: Callable[..., Any]
+) -> dict[str, Site]:
+    from numpyro import handlers
+
+    fixed = handlers.trace(handlers.seed(handlers.substitute(model, substitute_fn=value_of), 0))
+    if isinstance(batch, Mapping):
+        return dict(fixed.get_trace(**batch))
+    return dict(fixed.get_trace(*(batch if isinstance(batch, tuple | list) else (batch,))))
+
+
+def _is_latent(site: Site) -> bool:
+    return site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
+
+
+def _support(site: Site) -> Any:
+    from numpyro.distributions import constraints
+
+    if site["type"] == "param":
+        return site["kwargs"].get("constraint", constraints.real)
+    return site["fn"].support

@@ -1,0 +1,192 @@
+"""The learning coefficient from its definition: how low-loss volume shrinks with the threshold."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from simplicity_jax._src.core.checks import (
+    Scalar,
+    check_count,
+    check_positive,
+    check_size,
+    count_examples,
+)
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.objective.data import Batch, open_data
+from simplicity_jax._src.objective.masks import select_weights
+from simplicity_jax._src.objective.objective import NON_FINITE_LOSS, Objective, build_objective
+from simplicity_jax._src.objective.packing import PACKED
+
+_MAX_WEIGHTS = 16
+_GROUPS = 8  # independent populations, for the standard error
+_LEVELS = 40
+_KEPT = 0.7  # share of the volume that each level keeps
+_MOVES = 24
+Levels = Float[Array, " level"]
+
+
+class VolumeResult(struct.PyTreeNode):
+    """A fit of V(t) ~ t^llc (-log t)^(multiplicity - 1).
+
+    Attributes:
+      llc, stderr: the exponent and its Monte Carlo error.
+      multiplicity: as given, or as fits best.
+      thresholds: the levels t of L(w) - L(w*).
+      volumes: the share of the box below each.
+      ok: false if the box holds a lower loss than w*, or too few levels could be fitted.
+    """
+
+    llc: Scalar
+    stderr: Scalar
+    multiplicity: Int[Array, ""]
+    thresholds: Levels
+    volumes: Levels
+    ok: Bool[Array, ""]
+
+    def __repr__(self) -> str:
+        shown = ("llc", "stderr", "multiplicity", "ok")
+        return f"VolumeResult({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+
+
+def volume_llc(
+    key: PRNGKeyArray,
+    loss_fn: Callable[[Any, Any], ArrayLike],
+    params: Any,
+    data: PyTree,
+    *,
+    radius: ArrayLike = 1.0,
+    multiplicity: int | None = None,
+    num_particles: int = 2048,
+    mask: Any = None,
+) -> VolumeResult:
+    """Estimate lambda for up to 16 weights, with no temperature and no gradient.
+
+    Particles fill a box around w*. At each level those of highest loss are replaced by copies of
+    the others, and all take random steps below the new threshold (subset simulation; Au and
+    Beck, 2001). Every loss is over all the data.
+
+    Args:
+      key, loss_fn, params, data, mask: as for `estimate_llc`.
+      radius: half the side of the box. The most singular minimum in the box decides the result.
+      multiplicity: the multiplicity, if it is known.
+      num_particles: in each of eight independent populations.
+
+    Example:
+      >>> loss_fn = lambda w, batch: w[0] ** 2 + w[1] ** 4
+      >>> result = sj.volume_llc(jax.random.key(0), loss_fn, jnp.zeros(2), jnp.zeros(1))
+      >>> abs(float(result.llc) - (1 / 2 + 1 / 4)) < 0.02
+      True
+    """
+    key = check_key(key)
+    whole, _ = open_data(data, None, count_examples("data", data))
+    objective, _ = build_objective(loss_fn, params, select_weights(mask, params), whole)
+    size = sum(w.size for w in objective.origin.values())
+    if size > _MAX_WEIGHTS:
+        raise ValueError(
+            f"volume_llc takes at most {_MAX_WEIGHTS} weights; params has {size}. Use estimate_llc."
+        )
+    known = multiplicity is not None
+    candidates = (
+        (check_count("multiplicity", multiplicity),) if known else tuple(range(1, size + 1))
+    )
+    particles = check_count("num_particles", num_particles, minimum=16)
+    check_size(24, num_particles=particles)
+    if (
+        not is_traced(objective)
+        and not jnp.isfinite(objective.losses(objective.origin, Batch())).all()
+    ):
+        raise ValueError(NON_FINITE_LOSS)
+    return _estimate(key, objective, check_positive("radius", radius), particles, candidates)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _estimate(
+    key: PRNGKeyArray,
+    objective: Objective,
+    radius: Scalar,
+    num_particles: int,
+    candidates: tuple[int, ...],
+) -> VolumeResult:
+    origin = objective.origin[PACKED]
+    baseline = objective.losses({PACKED: origin}, Batch())
+
+    def excess(offsets: Float[Array, "particle weight"]) -> Float[Array, " particle"]:
+        def one(offset: Array) -> Scalar:
+            return (objective.losses({PACKED: origin + radius * offset}, Batch()) - baseline).mean()
+
+        return jax.lax.map(one, offsets, batch_size=max(1, 2**20 // objective.data.n))
+
+    shrink = functools.partial(_shrink, excess, (num_particles, origin.size))
+    thresholds, highest, lowest = jax.lax.map(shrink, jax.random.split(key, _GROUPS))
+    share = int(_KEPT * num_particles) / (num_particles + 1)
+    log_volumes = jnp.arange(1, _LEVELS + 1) * math.log(share)
+
+    # The first levels feel the box, and the last ones may be rounding error.
+    rounding = jnp.finfo(origin.dtype).eps
+    floor = jnp.maximum(300 * rounding * jnp.abs(baseline).mean(), 1e-12 * highest.max())
+    resolved = (thresholds > floor).all(0)
+    fitted = resolved & (jnp.arange(_LEVELS) >= resolved.sum() // 3)
+    log_thresholds = jnp.log(jnp.where(fitted, thresholds / highest.max(), 0.5))
+    fit = functools.partial(_fit, log_volumes, fitted)
+    _, misfits = jax.vmap(fit, (None, 0))(log_thresholds.mean(0), jnp.array(candidates))
+    best = jnp.array(candidates)[misfits.argmin()]
+    slopes, _ = jax.vmap(fit, (0, None))(log_thresholds, best)
+    return VolumeResult(
+        slopes.mean(),
+        slopes.std(ddof=1) / _GROUPS**0.5,
+        best,
+        jnp.median(thresholds, 0),
+        jnp.exp(log_volumes),
+        (fitted.sum() >= 5) & (lowest.min() >= -floor) & jnp.isfinite(slopes).all(),
+    )
+
+
+def _shrink(
+    excess: Callable[[Array], Array], shape: tuple[int, int], key: PRNGKeyArray
+) -> tuple[Levels, Scalar, Scalar]:
+    """The threshold of every level, and the highest and lowest loss seen."""
+    survivors = int(_KEPT * shape[0])
+
+    def level(state: tuple[Array, Array], key: PRNGKeyArray) -> tuple[tuple[Array, Array], Scalar]:
+        order = jnp.argsort(state[1])
+        threshold = state[1][order[survivors - 1]]
+
+        def move(state: tuple[Array, Array], key: PRNGKeyArray) -> tuple[Any, None]:
+            # Each weight draws its own scale, since the set is thin in some directions only.
+            direction, scale = jax.random.uniform(key, (2, *shape), minval=-1)
+            proposal = state[0] + direction * 10 ** (-5 * scale**2)
+            values = excess(proposal)
+            accept = (values <= threshold) & (jnp.abs(proposal) <= 1).all(1)
+            return (
+                jnp.where(accept[:, None], proposal, state[0]),
+                jnp.where(accept, values, state[1]),
+            ), None
+
+        copy_key, move_key = jax.random.split(key)
+        copies = jax.random.randint(copy_key, (shape[0] - survivors,), 0, survivors)
+        rows = jnp.concatenate([order[:survivors], order[copies]])
+        state = (state[0][rows], state[1][rows])
+        return jax.lax.scan(move, state, jax.random.split(move_key, _MOVES))[0], threshold
+
+    keys = jax.random.split(key, _LEVELS + 1)
+    offsets = jax.random.uniform(keys[0], shape, minval=-1)
+    values = excess(offsets)
+    (_, last), thresholds = jax.lax.scan(level, (offsets, values), keys[1:])
+    return thresholds, jnp.nanmax(values), last.min()
+
+
+def _fit(
+    log_volumes: Levels, fitted: Bool[Array, " level"], log_thresholds: Levels, multiplicity: Array
+) -> tuple[Scalar, Scalar]:
+    """The least-squares slope, and the residual."""
+    y = log_volumes - (multiplicity - 1) * jnp.log(1 - log_thresholds)
+    x, y = (jnp.where(fitted, v - v.mean(where=fitted), 0) for v in (log_thresholds, y))
+    slope = (x * y).sum() / (x * x).sum()
+    return slope, ((y - slope * x) ** 2).sum()

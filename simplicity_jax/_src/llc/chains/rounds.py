@@ -1,0 +1,78 @@
+"""Running any number of chains, a round of `layout.round_size` at a time."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from simplicity_jax._src.core.keys import is_key
+from simplicity_jax._src.llc.chains.checkpoint import Checkpointer
+from simplicity_jax._src.llc.chains.layout import Layout
+from simplicity_jax._src.llc.chains.loop import Chains, Record, Run
+from simplicity_jax._src.llc.chains.moves import Problem
+from simplicity_jax._src.llc.chains.schedule import Schedule
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def run_traced(problem: Problem, layout: Layout, schedule: Schedule, num_chains: int) -> Record:
+    run, size = Run(problem, layout, schedule, None), layout.round_size
+
+    def run_round(index: Any) -> Record:
+        return run.finish(run.advance(run.start(index, size), schedule.num_steps)).record
+
+    indices = np.arange(num_chains + -num_chains % size, dtype=np.int32)
+    records = jax.lax.map(run_round, indices.reshape(-1, size))
+    return jax.tree.map(lambda x: x.reshape(len(indices), *x.shape[2:])[:num_chains], records)
+
+
+def run_directly(run: Run, num_chains: int, checkpointer: Checkpointer | None, bar: tqdm) -> Record:
+    """A record of NumPy arrays. Until then the host waits only to save, or to feed data."""
+    size, num_steps = run.layout.round_size, run.schedule.num_steps
+    stored = checkpointer.resume(run) if checkpointer else []
+    finished = [chains for chains in stored if chains.walkers is None]
+    waiting = [chains for chains in stored if chains.walkers is not None]
+    bar.update(sum(chains.count * chains.step for chains in stored))
+    while (done := sum(chains.count for chains in finished)) < num_chains:
+        if waiting:
+            chains, waiting[:1] = _take_round(run.layout, waiting[0])
+        else:
+            chains = run.start(done + np.arange(size, dtype=np.int32), min(size, num_chains - done))
+        while (step := chains.step) < num_steps:
+            chains = run.advance(chains, run.layout.stride - step % run.layout.stride)
+            bar.set_postfix_str("", refresh=False)
+            bar.update((chains.step - step) * chains.count)
+            if checkpointer and chains.step < num_steps and checkpointer.is_due():
+                checkpointer.save([*finished, chains, *waiting])
+        finished.append(chains := run.finish(chains))
+        if checkpointer and (done + chains.count == num_chains or checkpointer.is_due()):
+            checkpointer.save([*finished, *waiting])
+    records = [jax.tree.map(lambda x, c=c: np.asarray(x)[: c.count], c.record) for c in finished]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *records)
+
+
+def progress_bar(total: int, shown: bool) -> tqdm:
+    hidden = not shown or jax.process_index() > 0
+    options = {"delay": 3, "mininterval": 1, "leave": False, "postfix": "compiling"}
+    return tqdm(total=total, desc="LLC", unit="step", disable=hidden, **options)
+
+
+def _take_round(layout: Layout, stored: Chains) -> tuple[Chains, list[Chains]]:
+    """The first of some restored chains, on their devices, and the others."""
+    count = min(layout.round_size, stored.count)
+    rows = np.minimum(np.arange(layout.round_size), count - 1)
+    first = jax.tree.map(lambda x: x[rows], stored).replace(count=count)
+
+    def place(x: Any, sharding: Any) -> jax.Array:
+        if is_key(x):  # newer JAX does not move typed keys to other hosts
+            words = place(np.asarray(jax.random.key_data(x)), sharding)
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
+        if sharding is None:
+            return jnp.array(x)
+        return jax.make_array_from_callback(x.shape, sharding, lambda part: x[part])
+
+    others = jax.tree.map(lambda x: x[count:], stored).replace(count=stored.count - count)
+    placed = jax.tree.map(place, first, layout.shardings(first)).replace(index=first.index)
+    return placed, [others] if others.count else []

@@ -1,0 +1,153 @@
+"""A model, its moving weights, a loss and data, as one function of the weights."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+from simplicity_jax._src.core.checks import check_callable, is_float, widen
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.devices import Devices, Placement, plan_placement, vary_like
+from simplicity_jax._src.objective.cost import Cost, count
+from simplicity_jax._src.objective.data import Batch, Data
+from simplicity_jax._src.objective.model import Model, Weights, split_model
+from simplicity_jax._src.objective.packing import Packing, pack
+
+LossFn = Callable[[Any, Any], ArrayLike]
+Losses = Float[Array, " rows"]  # one per example, or one per microbatch if loss_fn gives a mean
+NON_FINITE_LOSS = (
+    "loss_fn is not finite at params. Look for NaN or inf in params and data, and for "
+    "log(0) or a division by zero in loss_fn."
+)
+NON_FINITE_GRADIENT = (
+    "The gradient of loss_fn is not finite at params, though the loss is. Look for a norm or a "
+    "root at 0, and for a NaN that jnp.where hides."
+)
+
+
+class Arithmetic(NamedTuple):
+    microbatches: int = 1
+    compute_dtype: Any = None
+    matmul_precision: str | None = "highest"
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self.matmul_precision is None:
+            return contextlib.nullcontext()
+        return jax.default_matmul_precision(self.matmul_precision)
+
+
+class Objective(struct.PyTreeNode):
+    fn: jax.tree_util.Partial
+    model: Model  # its weights and masks are packed
+    data: Data
+    moving: Bool[Array, " array"]  # in the order of `model.array_names`
+    packing: Packing = struct.field(pytree_node=False)
+    arithmetic: Arithmetic = struct.field(pytree_node=False)
+
+    @property
+    def origin(self) -> Weights:
+        return self.model.weights
+
+    def losses(self, weights: Weights, batch: Batch) -> Losses:
+        return self._in_parts(lambda part: (_losses(self, weights, part[0]), {}), batch, None)[0]
+
+    def gradient(
+        self, weights: Weights, batch: Batch, shares: Float[Array, " batch"] | None = None
+    ) -> tuple[Losses, Weights]:
+        """The losses, and the gradient of their mean, or of their sum with these `shares`."""
+
+        def differentiate(part: tuple[PyTree, Array]) -> tuple[Losses, Weights]:
+            losses, pull_back = jax.vjp(lambda w: _losses(self, w, part[0]), weights)
+            seeds = part[1].reshape(len(losses), -1).sum(1).astype(losses.dtype)
+            return losses, self.model.masked(*pull_back(vary_like(seeds, losses)))
+
+        return self._in_parts(differentiate, batch, shares)
+
+    def finite_arrays(self, gradient: Weights) -> Bool[Array, " array"]:
+        """In the order of `model.array_names`."""
+        flags = jax.tree.map(lambda g: ~jnp.isfinite(g), gradient)
+        return ~self.packing.any_in_each(flags, self.model.array_names)
+
+    def check_finite(self, loss: ArrayLike, arrays: Bool[Array, " array"]) -> None:
+        """Takes whether the loss at w* is finite, and `finite_arrays` of its gradient."""
+        if not loss:
+            raise ValueError(NON_FINITE_LOSS)
+        if names := np.array(self.model.array_names)[~np.asarray(arrays)].tolist():
+            raise ValueError(f"{NON_FINITE_GRADIENT} It is not finite in {names}.")
+
+    def observe(self, fn: Callable[[Any], Any], weights: Weights) -> PyTree:
+        with self.arithmetic.precision():
+            return jax.tree.map(jnp.asarray, self.model.call(fn, self.packing.unpack(weights)))
+
+    def survey(self, batch: Batch) -> tuple[Cost, bool]:
+        """The cost of a batch like this one, and whether each of its examples has its own loss."""
+        cost, losses = _survey.eval_shape(self, batch)
+        return cost, losses.shape == (self.data.batch_size,)
+
+    def _in_parts(
+        self, fn: Callable[[Any], tuple[Losses, Weights]], batch: Batch, shares: Array | None
+    ) -> tuple[Losses, Weights]:
+        examples = self.data.examples(batch)
+        size, parts = len(jax.tree.leaves(examples)[0]), self.arithmetic.microbatches
+        whole = (examples, jnp.full(size, 1 / size) if shares is None else shares)
+        if parts == 1 or size % parts:
+            return fn(whole)
+        kinds = (
+            optax.microbatching.AccumulationType.CONCAT,
+            optax.microbatching.AccumulationType.SUM,
+        )
+        return optax.microbatching.microbatch(fn, 0, size // parts, kinds)(whole)
+
+
+@jax.jit  # so that loss_fn is traced once, however many programs call it
+def _losses(objective: Objective, weights: Weights, examples: PyTree) -> Losses:
+    model, dtype = objective.model, objective.arithmetic.compute_dtype
+    size = len(jax.tree.leaves(examples)[0])
+    weights = objective.packing.unpack(model.masked(weights, model.weights))
+    if dtype is None:
+        examples = widen(examples)
+    else:
+        weights, fixed, examples = jax.tree.map(
+            lambda x: x.astype(dtype) if is_float(x) else x, (weights, model.fixed, examples)
+        )
+        model = model.replace(fixed=fixed)
+    with objective.arithmetic.precision():
+        losses = model.call(objective.fn, weights, examples)
+    if not is_float(losses) or losses.shape[:1] not in ((), (size,)):
+        found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", losses)
+        raise ValueError(
+            f"loss_fn must return one float per example, of shape ({size},), or their mean; "
+            f"got {found}."
+        )
+    return widen(losses).reshape(size if losses.ndim else 1, -1).mean(1)
+
+
+@jax.jit
+def _survey(objective: Objective, batch: Batch) -> tuple[Cost, Losses]:
+    jaxpr = jax.make_jaxpr(objective.losses)(objective.origin, batch).jaxpr
+    return count(jaxpr), objective.losses(objective.origin, batch)
+
+
+def build_objective(
+    loss_fn: LossFn,
+    params: Any,
+    selection: Mapping[str, Any],
+    data: Data,
+    arithmetic: Arithmetic = Arithmetic(),  # noqa: B008
+    devices: Devices = None,
+) -> tuple[Objective, Placement]:
+    """`selection` is from `select_weights`."""
+    fn = check_callable("loss_fn", loss_fn, "of params and a batch")
+    model = split_model(params).restrict(selection)
+    placement = plan_placement(devices, (model.weights, model.fixed))
+    model = placement.put(model.replace(weights=widen(model.weights)))
+    model, packing = pack(model, list(selection), placement)
+    flags = [np.any(selection.get(name, False)) for name in model.array_names]
+    moving = jnp.stack(flags) if is_traced(flags) else np.array(flags)
+    return placement.put(Objective(fn, model, data, moving, packing, arithmetic)), placement

@@ -1,0 +1,89 @@
+"""Small weight arrays travel as one vector.
+
+XLA compiles and launches every operation of a sampler once per array, which for small arrays
+costs more than the arithmetic. Large arrays stay as they are, so they are never copied.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from simplicity_jax._src.core.devices import Placement, spec_of
+from simplicity_jax._src.objective.model import Model, Weights
+
+PACKED = "(packed)"
+_LARGEST_PACKED = 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[np.dtype, ...]
+    shardings: tuple[NamedSharding | None, ...]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(math.prod, self.shapes))
+
+    def unpack(self, position: Weights) -> Weights:
+        weights = dict(position)
+        if self.names:
+            parts = jnp.split(weights.pop(PACKED), np.cumsum(self.sizes)[:-1])
+            for i, (name, part) in enumerate(zip(self.names, parts, strict=True)):
+                weights[name] = part.reshape(self.shapes[i]).astype(self.dtypes[i])
+                if self.shardings[i] is not None:
+                    weights[name] = jax.lax.with_sharding_constraint(
+                        weights[name], self.shardings[i]
+                    )
+        return weights
+
+    def any_in_each(self, flags: dict[str, jax.Array], names: Sequence[str]) -> jax.Array:
+        """For each name, whether its array has a true entry in the packed `flags`."""
+        large = [name for name in flags if name != PACKED]
+        found = [flags[name].any()[None] for name in large]
+        if self.names:
+            owner = np.repeat(np.arange(len(self.names), dtype=np.int32), self.sizes)
+            found.append(jnp.zeros(len(self.names), bool).at[owner].max(flags[PACKED]))
+        place = {name: i for i, name in enumerate([*large, *self.names])}
+        rows = np.array([place.get(name, -1) for name in names])
+        return jnp.concatenate([*found, jnp.zeros(1, bool)])[rows]
+
+
+def pack(model: Model, order: list[str], placement: Placement) -> tuple[Model, Packing]:
+    """The model with its small weights, and their masks, in `order` under the one name `PACKED`."""
+    small = {name: w for name in order if (w := model.weights[name]).size <= _LARGEST_PACKED}
+    arrays = list(small.values())
+    mesh = placement.mesh if placement.shards_model else None
+    packing = Packing(
+        tuple(small),
+        tuple(w.shape for w in arrays),
+        tuple(w.dtype for w in arrays),
+        tuple(NamedSharding(mesh, spec_of(w)) if mesh else None for w in arrays),
+    )
+    if not small:
+        return model, packing
+    weights = {name: w for name, w in model.weights.items() if name not in small}
+    masks = {name: on for name, on in model.masks.items() if name not in small}
+    weights[PACKED] = _concatenate(arrays)
+    if len(masks) < len(model.masks):
+        whole = [model.masks.get(name, np.ones(w.shape, bool)) for name, w in small.items()]
+        masks[PACKED] = _concatenate(whole)
+    if mesh is not None:
+        axes = tuple(axis for axis in mesh.axis_names if axis not in placement.task_axes)
+        divides = weights[PACKED].size % (mesh.size // placement.num_lanes) == 0
+        weights[PACKED] = jax.device_put(
+            weights[PACKED], NamedSharding(mesh, P(axes) if divides else P())
+        )
+    return model.replace(weights=weights, masks=masks), packing
+
+
+@jax.jit
+def _concatenate(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.concatenate([array.ravel() for array in arrays])

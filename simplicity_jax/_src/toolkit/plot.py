@@ -1,0 +1,143 @@
+"""The plots of results."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from simplicity_jax._src.core.checks import check_choice
+from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.toolkit.tracking import Tracker
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
+    """Each chain's trace with its status, the burn-in and the estimate."""
+    ax, trace, burn_in = _axes(ax), np.asarray(result.trace), result.settings["burn_in"]
+    if trace.ndim != 2:
+        raise ValueError("result is a batch. Pick one: jax.tree.map(lambda x: x[i], result).")
+    status, labelled = np.asarray(result.status), len(trace) <= 8
+    for chain, values in enumerate(trace):
+        label = f"chain {chain}: {Status(status[chain]).name}" if labelled else None
+        ax.plot(np.where(np.abs(values) < 1e30, values, np.nan), lw=0.6, alpha=0.7, label=label)
+    ax.axvspan(0, burn_in, color="0.9", zorder=0, label="burn-in")
+    if np.isfinite(result.llc):
+        ax.hlines(float(result.llc), burn_in, trace.shape[1], "black", label="estimate")
+        # A diverged chain or a restart would flatten everything else.
+        settled = trace[status != Status.DIVERGED, burn_in:]
+        low, high = min(settled.min(), 0), max(settled.max(), 0)
+        ax.set_ylim(low - 0.05 * (high - low), high + 0.45 * (high - low) + 1e-9)
+    verdict = ", ".join(Status(code).name for code in np.unique(status))
+    ax.set(xlabel="step", ylabel="nbeta (L(w) - L(w*))", xlim=(0, trace.shape[1]))
+    ax.set_title(f"LLC {float(result.llc):.4g} ± {float(result.stderr):.2g}: {verdict}")
+    ax.legend(fontsize="small", ncols=2, loc="upper right")
+    return ax
+
+
+def sensitivity(
+    result: LLCResult, *, against: str = "localization", ax: "Axes | None" = None
+) -> "Axes":
+    """A result of `llc_sensitivity` against "localization", "nbeta" or "step_size"."""
+    if np.ndim(result.llc) != 3:
+        raise ValueError("result must come from llc_sensitivity.")
+    grids = {"localization": result.localization, "nbeta": result.nbeta}
+    grids["step_size"] = result.sampler.get("step_size", np.nan * result.nbeta)
+    check_choice("against", against, grids)
+    ax, axis = _axes(ax), list(grids).index(against)
+
+    def lines(values: Any) -> np.ndarray:
+        return np.moveaxis(np.asarray(values), axis, -1).reshape(-1, result.llc.shape[axis])
+
+    varied = [name for i, name in enumerate(grids) if i != axis and result.llc.shape[i] > 1]
+    for i, x in enumerate(lines(grids[against])):
+        label = ", ".join(f"{name} {lines(grids[name])[i, 0]:.3g}" for name in varied)
+        llc, stderr, ok = (lines(v)[i] for v in (result.llc, result.stderr, result.ok))
+        ax.errorbar(x, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label or None)
+        _mark_faults(ax, x, llc, ok)
+    ax.set(xlabel=against, ylabel="LLC", xscale="log" if np.min(grids[against]) > 0 else "symlog")
+    _legend(ax)
+    return ax
+
+
+def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "Axes":
+    """A bar for each entry of `llc_by_layer` or `llc_by_head`."""
+    ax, rows = _axes(ax), np.arange(len(results))
+    llc, stderr, ok = (
+        np.array([getattr(result, field) for result in results.values()])
+        for field in ("llc", "stderr", "ok")
+    )
+    ax.barh(rows, llc, xerr=2 * stderr, capsize=2)
+    _mark_faults(ax, np.nan_to_num(llc), rows, ok)
+    ax.set_yticks(rows, [str(name) for name in results], parse_math=False)
+    ax.set(xlabel="LLC", ylim=(len(rows) - 0.4, -0.6))
+    _legend(ax)
+    return ax
+
+
+def along_training(
+    tracker: Tracker, names: str | Sequence[str] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """One or two of a tracker's measures against the step; a second gets the right-hand axis."""
+    if names is None:
+        names = list(next(iter(tracker.history.values()), ()))[:2]
+    names = [names] if isinstance(names, str) else names
+    if len(names) not in (1, 2):
+        raise ValueError("names must be one or two measures of a tracker that has measured.")
+    ax = _axes(ax)
+    for i, name in enumerate(names):
+        steps, values, errors, ok = tracker.curve(name)
+        side: Any = ax.twinx() if i else ax
+        side.plot(steps, values, "o-", ms=3, color=f"C{i}")
+        side.fill_between(steps, values - 2 * errors, values + 2 * errors, color=f"C{i}", alpha=0.2)
+        side.set_ylabel(name, color=f"C{i}", parse_math=False)
+        _mark_faults(side, steps, values, ok)
+        _legend(side)
+    ax.set_xlabel("training step")
+    return ax
+
+
+def path_fit(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
+    """The outputs that vary most along the first path, and the polynomials fitted to them."""
+    ax, position = _axes(ax), np.linspace(0, 1, 400)
+    series = {"chebyshev": np.polynomial.Chebyshev, "legendre": np.polynomial.Legendre}
+    for i, coefficients in enumerate(np.asarray(result.example_coefficients).T):
+        fitted = series[result.settings["basis"]](coefficients, domain=[0, 1])(position)
+        ax.plot(result.example_nodes, result.example_outputs[:, i], ".", ms=4, color=f"C{i}")
+        ax.plot(position, fitted, lw=1, color=f"C{i}")
+    ax.set(xlabel="position a on the path a x1 + (1 - a) x2", ylabel="output")
+    ax.set_title(f"Outputs (dots) and their fits of degree {result.settings['max_degree']}")
+    return ax
+
+
+def spectrum(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
+    """The mean size of the coefficients of each degree."""
+    ax, sizes = _axes(ax), np.asarray(result.spectrum)
+    ax.bar(np.arange(len(sizes)), sizes, log=bool(np.any(sizes > 0)))
+    ax.set(xlabel="degree k", ylabel="mean |c_k|")
+    ax.locator_params(axis="x", integer=True)
+    ax.set_title(
+        f"ED {float(result.ed):.4g} ± {float(result.stderr):.2g}, "
+        f"{float(result.tail_share):.0%} in the tail"
+    )
+    return ax
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    from matplotlib import pyplot  # slow to import, and picks a backend
+
+    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _mark_faults(ax: "Axes", x: np.ndarray, y: np.ndarray, ok: np.ndarray) -> None:
+    if not ok.all():
+        label = None if "not ok" in ax.get_legend_handles_labels()[1] else "not ok"
+        ax.plot(x[~ok], y[~ok], "x", color="black", ms=9, zorder=5, label=label)
+
+
+def _legend(ax: "Axes") -> None:
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")

@@ -1,1 +1,0 @@
-"""The local learning coefficient. Its public names are exported from `simplicity_jax`."""

@@ -1,0 +1,137 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpyro import diagnostics as reference
+from problems import (
+    KEY,
+    ZEROS,
+    compilations,
+    exact_llc,
+    quadratic,
+    regression,
+    run_q,
+    run_regression,
+    unchecked,
+)
+from simplicity_jax.llc import diagnostics
+
+import simplicity_jax as sj
+from simplicity_jax.samplers import sgld
+
+pytestmark = unchecked
+
+
+def autoregressive(seed, shape, correlation):
+    draws = np.random.default_rng(seed).standard_normal(shape)
+    for t in range(1, shape[1]):
+        draws[:, t] += correlation * draws[:, t - 1]
+    return draws
+
+
+@pytest.mark.parametrize("shape", [(1, 201), (4, 500)])
+@pytest.mark.parametrize("correlation", [-0.3, 0.0, 0.9, 1.0])
+def test_rhat_and_ess_equal_numpyros_under_jit(shape, correlation):
+    draws, kept = autoregressive(1, shape, correlation), np.ones(shape[0], bool)
+    rhat = jax.jit(diagnostics.split_rhat)(draws, kept)
+    ess = jax.jit(diagnostics.effective_sample_size)(draws, kept)
+    assert rhat == pytest.approx(reference.split_gelman_rubin(draws), rel=1e-4)
+    assert ess == pytest.approx(reference.effective_sample_size(draws), rel=1e-3)
+
+
+def test_chains_that_are_not_kept_play_no_part():
+    draws, kept = autoregressive(2, (4, 500), 0.8), np.array([True, False, True, True])
+    ess = jax.jit(diagnostics.effective_sample_size)(draws + 50 * ~kept[:, None], kept)
+    assert ess == pytest.approx(reference.effective_sample_size(draws[kept]), rel=1e-3)
+
+
+def test_standard_error_of_a_correlated_series():
+    draws = autoregressive(3, (8, 4000), 0.9)
+    stderr = jax.jit(diagnostics.standard_error)(draws, np.ones(8, bool))
+    assert stderr == pytest.approx(1 / (1 - 0.9) / draws.size**0.5, rel=0.2)
+
+
+def test_a_large_step_is_named_and_its_bias_measured():
+    result = run_q(sampler=sgld(0.01))
+    assert (result.status == sj.Status.STEP_TOO_LARGE).all() and "step_size" in result.message
+    assert result.diagnostics.step_bias == pytest.approx(float(result.llc) - 4.950, rel=0.15)
+    assert result.diagnostics.noise_bias == 0
+
+
+def test_mala_acceptance_equals_a_direct_simulation():
+    eps, k = 0.01, 101
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((100_000, 10)) / (k * (1 - eps * k / 4)) ** 0.5
+    new = w * (1 - eps * k / 2) + eps**0.5 * rng.standard_normal(w.shape)
+
+    def log_flow(start, end):
+        return (-k * start**2 / 2 - (end - start * (1 - eps * k / 2)) ** 2 / (2 * eps)).sum(1)
+
+    expected = np.exp(np.minimum(log_flow(new, w) - log_flow(w, new), 0)).mean()
+    assert run_q(sampler=sgld(eps)).diagnostics.acceptance == pytest.approx(expected, abs=0.06)
+
+
+def test_a_small_step_has_not_settled():
+    result = run_q(sampler=sgld(3e-7))
+    assert (result.status == sj.Status.NOT_SETTLED).all() and "burn_in" in result.message
+    assert result.diagnostics.drift > 0
+    np.testing.assert_allclose(result.diagnostics.distance**2 * 50, result.trace[:, -1], rtol=0.05)
+
+
+def test_minibatch_noise_is_named_and_control_variates_remove_it():
+    optimum, data = regression(noise=3.0)
+    exact = exact_llc(np.linalg.eigvalsh(data[0].T @ data[0] / 256), 256 / np.log(256))
+    options = {"sampler": sgld(2e-3), "num_steps": 20_000, "num_chains": 8, "burn_in": 1000}
+    noisy = run_regression(optimum, data, **options)
+    assert (noisy.status == sj.Status.NOISY_GRADIENTS).all() and "batch_size" in noisy.message
+    assert noisy.diagnostics.noise_bias == pytest.approx(float(noisy.llc) - exact, rel=0.25)
+    quiet = run_regression(optimum, data, control_variates=True, **options).check()
+    assert quiet.llc == pytest.approx(exact, rel=0.05)
+    assert (quiet.gradient_evaluations > 40_000).all() and (
+        noisy.gradient_evaluations < 20_100
+    ).all()
+    default = run_regression(optimum, data, **options | {"sampler": None}).check()
+    assert default.llc == pytest.approx(exact, rel=0.03)
+
+
+def test_default_backs_off_from_a_divergence_and_says_so():
+    def wall(w, c):
+        return 1e12 * jnp.sum(w**6) + c  # no curvature at w*, and very steep close by
+
+    result = run_q(loss_fn=wall, sampler=None, burn_in=2000).check()
+    assert result.tuned["restarts"].sum() > 0
+    assert result.llc == pytest.approx(10 / 6, rel=0.04)
+
+
+def test_default_counts_its_tuning_and_skips_needless_control_variates():
+    result = run_q(sampler=None)
+    assert (result.gradient_evaluations > 22_000).all()
+    assert (result.gradient_evaluations < 23_000).all()
+    np.testing.assert_allclose(result.tuned["step_size"] * result.tuned["curvature"], 0.4, rtol=0.1)
+
+
+def test_a_non_finite_loss_under_jit_is_a_status():
+    result = jax.jit(lambda data: run_q(data=data, num_steps=20, burn_in=2))(ZEROS + np.nan)
+    assert (result.status == sj.Status.NON_FINITE_LOSS).all() and not result.ok
+
+
+def test_sensitivity_grid_has_each_closed_form_and_compiles_once():
+    gammas, nbetas, steps = np.array([1.0, 100]), np.array([50.0, 100, 200]), np.array([1e-3, 0.1])
+
+    def sweep(key):
+        grid = {"localization": gammas, "nbeta": nbetas, "step_size": steps}
+        return sj.llc_sensitivity(
+            key, quadratic, jnp.zeros(10), ZEROS, sampler=sgld(1.0), num_steps=10_000, **grid
+        )
+
+    result = sweep(KEY)
+    k = gammas[:, None] + nbetas
+    np.testing.assert_allclose(result.llc[..., 0], 5 * nbetas / k / (1 - 1e-3 * k / 4), rtol=0.05)
+    assert result.ok[0, 1, 0] and (result.status[:, :, 1] == sj.Status.DIVERGED).all()
+    with compilations() as compiled:
+        sweep(jax.random.key(1))
+    assert not compiled
+    ax = sj.plot.sensitivity(result, against="nbeta")
+    np.testing.assert_allclose(
+        ax.containers[0].lines[0].get_ydata().astype(float), result.llc[0, :, 0]
+    )
