@@ -1,1 +1,1 @@
-"""Runnable studies: `python -m benchmarks.NAME --help`."""
+"""The evidence for the library: `python -m benchmarks --help`."""

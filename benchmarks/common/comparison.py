@@ -12,7 +12,9 @@ from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
 from benchmarks.common.files import StudyError
+from benchmarks.common.reports import Results
 from benchmarks.common.study import Metrics, Study, command_line
+from benchmarks.common.tables import Table, number
 from benchmarks.common.training import Training, train
 
 TUNING_SEED = 0
@@ -46,27 +48,49 @@ class Experiment(Protocol):
 
 
 def comparison_command_line(
-    description: str | None, scales: Mapping[str, Scale], methods: Mapping[str, Method]
+    name: str, description: str | None, scales: Mapping[str, Scale], methods: Mapping[str, Method]
 ) -> argparse.ArgumentParser:
-    parser = command_line(description, scales)
+    parser = command_line(name, description, scales)
     parser.add_argument("--methods", nargs="+", choices=methods, help="run only these")
     return parser
 
 
 def compare(
     study: Study, experiment: Experiment, methods: Mapping[str, Method], only: Sequence[str] | None
-) -> Metrics | None:
+) -> None:
     """Tune each method on the validation split, then test it on fresh seeds."""
     methods = {name: methods[name] for name in only or methods}
     if study.trial_steps is not None:
         for name, method in methods.items():
             study.try_steps(name, experiment.start(name, method.candidates[0], TUNING_SEED))
-        return None
+        return
     found = {name: _assess(study, experiment, name, method) for name, method in methods.items()}
-    return study.finish({"methods": found})
+    study.finish({"methods": found})
 
 
-def plot_methods(results: Metrics, axis_labels: Mapping[str, str], path: Path) -> None:
+def methods_table(results: Results, columns: Mapping[str, tuple[str, int]]) -> Table:
+    """`columns` gives each metric's heading and its number of decimals."""
+
+    def candidates(method: Metrics) -> str:
+        settings = sorted(run["setting"] for run in method["tuning"])
+        shown = [f"**{x:g}**" if x == method["chosen"] else f"{x:g}" for x in settings]
+        return f"{method['tuned']} {', '.join(shown)}"
+
+    def spread(summary: Metrics, decimals: int) -> str:
+        return " ± ".join(f"{number(summary[name]):.{decimals}f}" for name in ("mean", "std"))
+
+    rows = (
+        [
+            method["label"],
+            candidates(method),
+            *(spread(method["summary"][name], places) for name, (_, places) in columns.items()),
+        ]
+        for method in results["methods"].values()
+    )
+    return Table(["Method", "Candidates (**chosen**)", *(x for x, _ in columns.values())], rows)
+
+
+def plot_methods(axis_labels: Mapping[str, str], results: Results, path: Path) -> None:
     """One panel per metric: a dot for each seed, and a bar at their mean."""
     methods = list(results["methods"].values())
     size = (1.8 + 2.6 * len(axis_labels), 1.1 + 0.32 * len(methods))

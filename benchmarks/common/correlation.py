@@ -36,5 +36,5 @@ def correlate(
     return found
 
 
-def show_interval(values: Sequence[float]) -> str:
-    return "{:+.2f} ({:+.2f}, {:+.2f})".format(*values)
+def show_interval(values: Sequence[float | None]) -> str:
+    return "{:+.2f} ({:+.2f}, {:+.2f})".format(*np.array(values, float))

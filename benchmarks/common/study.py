@@ -1,37 +1,41 @@
-"""What every study shares: the command line, a folder to resume from, and the result file."""
+"""What every study shares: its options, and a store that is tied to its settings and data."""
 
 import argparse
-import contextlib
 import dataclasses
+import functools
 import json
-import platform
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
-from benchmarks.common.files import StudyError, read_json, write_json
-from benchmarks.common.training import State, Training, load, save, train
+from benchmarks.common.files import StudyError, strict
+from benchmarks.common.options import parser_for, positive
+from benchmarks.common.reports import Report, finish
+from benchmarks.common.store import Store, load_arrays, save_arrays
+from benchmarks.common.training import State, Training, train
 
-FORMAT_VERSION = 1
 Metrics = dict[str, Any]
 
 
-def command_line(description: str | None, scales: Mapping[str, Any]) -> argparse.ArgumentParser:
+def command_line(
+    name: str, description: str | None, scales: Mapping[str, Any]
+) -> argparse.ArgumentParser:
     """`scales` names the study's sizes, each a dataclass."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = parser_for(name, description)
     parser.add_argument("--scale", choices=scales, default="smoke")
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
-    parser.add_argument("--out", type=Path, default=Path("out"), help="results and checkpoints")
     parser.add_argument(
         "--set", nargs="+", default=[], metavar="FIELD=JSON", help="change fields of the scale"
     )
     parser.add_argument(
-        "--trial-steps", type=int, metavar="N", help="only take N training steps; write nothing"
+        "--trial-steps",
+        type=positive,
+        metavar="N",
+        help="only take N training steps; write nothing",
     )
     return parser
 
@@ -55,39 +59,34 @@ def chosen_scale(arguments: argparse.Namespace, scales: Mapping[str, Any]) -> An
     return scale
 
 
-@contextlib.contextmanager
-def short_errors() -> Iterator[None]:
-    try:
-        yield
-    except StudyError as error:
-        sys.exit(f"error: {error}")
-
-
 class Study:
     """Stores each finished part under `--out`, and skips it when the command is run again."""
 
-    def __init__(self, name: str, arguments: argparse.Namespace, scale: Any, data: str) -> None:
-        if arguments.trial_steps is not None and arguments.trial_steps < 1:
-            raise StudyError("--trial-steps must be at least 1.")
-        self.scale, self.trial_steps = scale, arguments.trial_steps
+    def __init__(
+        self, report: Report, arguments: argparse.Namespace, scale: Any, data: str
+    ) -> None:
+        self.report, self.scale, self.trial_steps = report, scale, arguments.trial_steps
+        self.publish, options = arguments.publish, _options(arguments)
+        if self.publish and options != ["--scale", "cpu"]:
+            raise StudyError("The docs describe the whole study at --scale cpu; publish only that.")
+        self.command, name = " ".join([report.name, *options]), report.name.replace("-", "_")
         self.folder = arguments.out / f"{name}-{arguments.scale}"
-        self.identity = {
-            "format_version": FORMAT_VERSION,
-            "study": name,
-            "scale": json.loads(json.dumps(dataclasses.asdict(scale))),
-            "data": data,
-        }
+        self.identity = {"study": name, "scale": strict(dataclasses.asdict(scale)), "data": data}
         if self.trial_steps is None:
-            self._claim_folder()
+            self.store.claim(self.identity)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Store(self.folder)
 
     def run_once(self, name: str, run: Callable[[], Metrics]) -> Metrics:
         """The record of one run, computed the first time and read afterwards."""
-        path = self.folder / "runs" / f"{name}.json"
-        if not path.exists():
+
+        def timed() -> Metrics:
             started = time.process_time()
-            record = run()
-            write_json(path, record | {"cpu_seconds": time.process_time() - started})
-        record = read_json(path)
+            return run() | {"cpu_seconds": time.process_time() - started}
+
+        record: Metrics = self.store.once(f"runs/{name}", timed)
         print(_one_line(record), flush=True)
         return record
 
@@ -97,8 +96,8 @@ class Study:
             return compute()
         path = self.folder / f"{name}.msgpack"
         if not path.exists():
-            save(path, compute())
-        return load(path, like)
+            save_arrays(path, compute())
+        return load_arrays(path, like)
 
     def train_once(self, name: str, training: Training) -> PyTree:
         """Trained weights that are kept."""
@@ -120,24 +119,17 @@ class Study:
         )
         return state
 
-    def finish(self, findings: Metrics) -> Metrics:
-        device = f"{jax.devices()[0].device_kind} ({platform.machine()})"
-        results = self.identity | {"jax": jax.__version__, "device": device} | findings
-        write_json(self.folder / "results.json", results)
-        print(f"Results are in {self.folder}")
-        return results
+    def finish(self, findings: Metrics) -> None:
+        finish(self.report, self.store, self.command, self.identity | findings, self.publish)
 
-    def _claim_folder(self) -> None:
-        path = self.folder / "study.json"
-        if path.exists() and read_json(path) != self.identity:
-            raise StudyError(
-                f"{self.folder} holds runs with other settings or data (see {path.name}). "
-                "Choose another --out, or delete the folder."
-            )
-        try:
-            write_json(path, self.identity)
-        except OSError as error:
-            raise StudyError(f"Cannot write to --out: {error}. Choose another folder.") from error
+
+def _options(arguments: argparse.Namespace) -> list[str]:
+    """Those that change the results."""
+    words = ["--scale", arguments.scale]
+    for option in ("model", "models", "methods", "set"):
+        if chosen := getattr(arguments, option, None):
+            words += [f"--{option}", *([chosen] if isinstance(chosen, str) else chosen)]
+    return words
 
 
 def _one_line(record: Metrics) -> str:

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import serialization
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from benchmarks.common.data import concatenate, num_examples, take
-from benchmarks.common.files import StudyError, write_atomically
+from benchmarks.common.files import StudyError
+from benchmarks.common.store import load_arrays, save_arrays
 
 Scalar = Float[Array, ""]
 LossFn = Callable[[PyTree, PRNGKeyArray, PyTree], Scalar]
@@ -43,27 +43,16 @@ def train(
     """The final state and the last loss. It saves every `save_every` seconds, and resumes."""
     state, start, loss = training.state, 0, np.nan
     if checkpoint is not None and checkpoint.exists():
-        state, start, loss = load(checkpoint, (state, start, loss))
+        state, start, loss = load_arrays(checkpoint, (state, start, loss))
     saved_at = time.monotonic()
     steps = range(start, training.num_steps)
     for step in tqdm(steps, initial=start, total=steps.stop, leave=False, disable=None):
         state, step_loss = training.advance(state, step)
         loss = float(step_loss)
         if checkpoint is not None and time.monotonic() - saved_at >= save_every:
-            save(checkpoint, (state, step + 1, loss))
+            save_arrays(checkpoint, (state, step + 1, loss))
             saved_at = time.monotonic()
     return state, loss
-
-
-def save(path: Path, tree: PyTree) -> None:
-    write_atomically(path, serialization.to_bytes(tree))
-
-
-def load(path: Path, like: PyTree) -> Any:
-    try:
-        return serialization.from_bytes(like, path.read_bytes())
-    except (ValueError, TypeError, AttributeError) as error:
-        raise StudyError(f"{path} is damaged ({error}). Delete it and run again.") from error
 
 
 def on_batches(

@@ -13,6 +13,7 @@ from benchmarks.common import regularizers
 from benchmarks.common.comparison import Method, Scale, compare
 from benchmarks.common.data import load_cifar10, read_cola, split
 from benchmarks.common.files import StudyError
+from benchmarks.common.reports import Report
 from benchmarks.common.study import Study, chosen_scale, command_line
 from benchmarks.common.training import (
     State,
@@ -112,24 +113,25 @@ class Toy:
 
 
 def test_study_tunes_then_tests_on_fresh_seeds_and_skips_finished_runs(tmp_path):
-    arguments = command_line("", {"smoke": Scale()}).parse_args(["--out", str(tmp_path)])
+    report = Report("toy", lambda results: {})
+    arguments = command_line("toy", "", {"smoke": Scale()}).parse_args(["--out", str(tmp_path)])
     toy, methods = Toy(), {"toy": Method("Toy", "x", (-1.0, 2.0, 5.0))}
     for _ in range(2):
-        compare(Study("toy", arguments, Scale(), "data"), toy, methods, only=None)
+        compare(Study(report, arguments, Scale(), "data"), toy, methods, only=None)
         assert toy.started == 6
     result = json.loads((tmp_path / "toy-smoke" / "results.json").read_text())["methods"]["toy"]
     assert [run["score"] for run in result["tuning"]] == [None, 0, -3]
     assert result["chosen"] == 2 and result["summary"]["value"] == {"mean": 4, "std": 1}
     for scale, data in ((Scale(seeds=(4,)), "data"), (Scale(), "other data")):
         with pytest.raises(StudyError, match="other settings or data"):
-            Study("toy", arguments, scale, data)
+            Study(report, arguments, scale, data)
 
 
 @pytest.mark.parametrize("change", ["sedes=[1]", "seeds=1", "num_candidates=two", "seeds=[0]"])
 def test_bad_change_of_scale(change):
     scales = {"smoke": Scale()}
     with pytest.raises(StudyError, match="seeds"):
-        chosen_scale(command_line("", scales).parse_args(["--set", change]), scales)
+        chosen_scale(command_line("toy", "", scales).parse_args(["--set", change]), scales)
 
 
 def test_micro_batches_give_the_whole_gradient():

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import simplicity_jax as sj
-from benchmarks import generalization, grokking, llc_sweep
 from benchmarks.common.correlation import correlate
 from benchmarks.common.files import StudyError
 from benchmarks.common.models import ResNet
+from benchmarks.studies import generalization, grokking, llc_sweep
 
 
 def run(study, data_dir, out, *options):

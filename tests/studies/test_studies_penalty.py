@@ -9,9 +9,10 @@ import safetensors.numpy
 from scipy.special import erf, softmax
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from benchmarks import degree_speed, penalty_contrastive, penalty_images, penalty_ppo, penalty_text
+from benchmarks import cli
 from benchmarks.common.bert import Bert, load_pretrained
 from benchmarks.common.files import StudyError
+from benchmarks.studies import penalty_contrastive, penalty_images, penalty_ppo, penalty_text
 
 WIDTH = 8
 
@@ -66,7 +67,7 @@ def run(study, data_dir, out, *options):
     (folder,) = out.iterdir()
     assert (folder / "results.png").read_bytes().startswith(b"\x89PNG")
     results = json.loads((folder / "results.json").read_text())
-    assert results["format_version"] == 1
+    assert results["format_version"] == 2
     losses = [method["runs"][0]["loss"] for method in results["methods"].values()]
     assert np.isfinite(losses).all() and len(set(losses)) == len(losses)
     return results["methods"]
@@ -74,7 +75,8 @@ def run(study, data_dir, out, *options):
 
 @pytest.mark.filterwarnings("ignore:The top quarter")
 def test_images(data_dir, tmp_path):
-    methods = run(penalty_images, data_dir, tmp_path, "--set", "depth=0", "epochs=40")
+    changes = ["depth=0", "epochs=40", "seeds=[1]", "num_candidates=1"]
+    methods = run(penalty_images, data_dir, tmp_path, "--set", *changes)
     assert list(methods) == list(penalty_images.METHODS)
     assert all(method["summary"]["accuracy"]["mean"] > 60 for method in methods.values())
     degree = {
@@ -93,6 +95,7 @@ def test_text(data_dir, bert_dir, tmp_path, tune, only):
 
 def test_contrastive(data_dir, tmp_path):
     changes = ["image_tower=[16,0,1,1]", "text_tower=[16,0,1]", "pretrain_epochs=60"]
+    changes += ["num_candidates=1"]
     methods = run(penalty_contrastive, data_dir, tmp_path, "--set", *changes)
     plain, penalized = (methods[name]["summary"]["accuracy_curve"] for name in ("plain", "ed"))
     assert plain["mean"][0] == penalized["mean"][0] > 90  # zero-shot, from the same weights
@@ -162,14 +165,4 @@ def test_missing_encoder_says_where_to_get_one(tmp_path):
 
 def test_missing_data_ends_with_a_message(tmp_path):
     with pytest.raises(SystemExit, match=r"data_batch_1\.bin.*Download"):
-        penalty_images.main(["--data-dir", str(tmp_path)])
-
-
-def test_speed_benchmark_writes_its_ratios(tmp_path):
-    path = tmp_path / "speed.json"
-    degree_speed.main(
-        ["--models", "tiny-mlp", "--paths", "2", "--repeats", "1", "--json", str(path)]
-    )
-    row = json.loads(path.read_text())["models"]["tiny-mlp"]
-    assert row["weights"] == 65 * 128 + 129 * 10
-    assert row["ed_ratio"] == pytest.approx(row["ed_seconds"] / row["forward_seconds"])
+        cli.main(["penalty-images", "--data-dir", str(tmp_path)])

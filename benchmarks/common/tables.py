@@ -1,0 +1,39 @@
+"""Markdown tables, and the cells that several of them share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import simplicity_jax as sj
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Iterable[Sequence[Any]]
+
+
+def markdown(table: Table) -> str:
+    header, *rows = (f"| {' | '.join(map(str, row))} |" for row in (table.header, *table.rows))
+    return "\n".join([header, "|" + "---|" * len(table.header), *rows])
+
+
+def number(value: float | None) -> float:
+    """JSON's null, from a run that diverged, as NaN."""
+    return np.nan if value is None else value
+
+
+def brief(result: sj.LLCResult) -> dict[str, Any]:
+    return {
+        "llc": float(result.llc),
+        "stderr": float(result.stderr),
+        "status": sj.Status(int(result.status.max())).name,
+        "gradients": int(result.gradient_evaluations.max()),
+    }
+
+
+def show(run: dict[str, Any]) -> str:
+    if run["llc"] is None:
+        return str(run["status"])
+    flag = "" if run["status"] == "OK" else f" ({run['status']})"
+    return f"{run['llc']:.4g} ± {number(run['stderr']):.2g}{flag}"

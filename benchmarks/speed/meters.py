@@ -1,0 +1,45 @@
+"""Readings of time and of peak memory."""
+
+import re
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Timing(NamedTuple):
+    first: float
+    repeats: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.repeats)
+
+    @property
+    def compile(self) -> float:
+        """How much longer the first call took."""
+        return max(self.first - self.median, 0)
+
+
+def seconds(call: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
+    started = clock()
+    jax.block_until_ready(call())
+    return clock() - started
+
+
+def timed(call: Callable[[], Any], repeats: int) -> Timing:
+    return Timing(seconds(call), [seconds(call) for _ in range(repeats)])
+
+
+def peak_bytes() -> int:
+    """The most that the fullest accelerator has held or, on CPU, this whole process."""
+    if jax.default_backend() != "cpu":
+        return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
+    if sys.platform == "linux":  # where ru_maxrss starts from the parent's
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,129 @@
+"""Time per chain-step, compile time and peak memory, beside a bare gradient and devinterp."""
+
+import importlib.util
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.common.files import StudyError
+from benchmarks.common.origin import num_cores
+from benchmarks.common.reports import Report, Results, finish, write_results
+from benchmarks.common.tables import Table, markdown
+from benchmarks.speed import cells
+from benchmarks.speed.models import Case
+from benchmarks.speed.processes import ProcessFailed, in_new_process
+from benchmarks.speed.session import command, open_store, timing_parser
+
+CPU_ROWS = {
+    "768-32": Case("linear", 16, 32, 10_000),
+    "3k-500": Case("linear", 32, 500, 2000),
+    "97k-32": Case("linear", 180, 32, 1000),
+    "97k-500": Case("linear", 180, 500, 240),
+    "1M-32": Case("linear", 576, 32, 160),
+    "1M-500": Case("linear", 576, 500, 80),
+    "cnn": Case("cnn", 32, 64, 80),
+    "transformer": Case("transformer", 64, 16, 80, depth=4, n=512),
+    "resnet18": Case("resnet", 64, 8, 24, depth=2, num_chains=2, n=64),
+}
+ACCELERATOR_ROWS = {
+    "256-chains": Case("linear", 32, 32, 2000, num_chains=256),
+    "resnet18-256": Case("resnet", 64, 256, 200, depth=2),
+    "100M": Case("linear", 2500, 500, 160, depth=16, num_chains=1),
+    "gpt2": Case("transformer", 768, 4, 80, 12, num_chains=1, n=64, tokens=1024, vocabulary=50_257),
+}
+ROWS = CPU_ROWS | ACCELERATOR_ROWS
+COLUMNS = {
+    "floor": "Floor",
+    "plain": "SGLD, plain",
+    "best": "SGLD, best",
+    "default": "Default",
+    "devinterp": "devinterp",
+}
+
+
+def measure(column: str, case: Case, repeats: int) -> cells.Cell:
+    variables = {}
+    if column == "devinterp":
+        variables["JAX_PLATFORMS"] = "cpu"  # leaves the accelerator's memory to PyTorch
+    elif column != "plain" and not (column == "floor" and case.convolves):
+        variables["JAX_NUM_CPU_DEVICES"] = str(min(num_cores(), case.num_chains))
+    return in_new_process(cells.measure, column, case, repeats, **variables)
+
+
+def tables(results: Results) -> dict[str, Table]:
+    def cell(row: Results, column: str, field: str, form: str, unit: float = 1) -> str:
+        found = row["cells"].get(column, "not run")
+        return found if isinstance(found, str) else format(found[field] / unit, form)
+
+    def ratio(row: Results, above: str, below: str) -> str:
+        pair = [row["cells"].get(column) for column in (above, below)]
+        measured = all(isinstance(found, dict) for found in pair)
+        return f"{pair[0]['step'] / pair[1]['step']:.2f}x" if measured else ""
+
+    def times(row: Results) -> list[Any]:
+        return [
+            row["name"],
+            f"{row['weights']:,}",
+            "{batch_size}, {num_chains}, {num_steps:,}".format(**row["case"]),
+            *(cell(row, column, "step", ",.1f", 1e-6) for column in COLUMNS),
+            cell(row, "default", "gradients_per_step", ".2f"),
+            ratio(row, "best", "floor"),
+            ratio(row, "devinterp", "best"),
+        ]
+
+    def costs(row: Results) -> list[Any]:
+        compiling = [cell(row, column, "compile", ".1f") for column in list(COLUMNS)[:-1]]
+        memory = [cell(row, column, "peak_bytes", ".2f", 1e9) for column in COLUMNS]
+        return [row["name"], *compiling, *memory]
+
+    labels = list(COLUMNS.values())
+    first = ["Model", "Weights", "Batch, chains, steps", *(f"{x}, µs" for x in labels)]
+    first += ["Default's gradients a step", "Best / floor", "devinterp / best"]
+    second = ["Model", "Gradient compiles, s", *(f"{x}, s" for x in labels[1:-1])]
+    second += [f"{x}, GB" for x in labels]
+    return {
+        "speed": Table(first, map(times, results["rows"])),
+        "speed-costs": Table(second, map(costs, results["rows"])),
+    }
+
+
+REPORTS = [Report("speed", tables)]
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = timing_parser("speed", __doc__)
+    parser.add_argument(
+        "--rows", nargs="+", choices=ROWS, help="by default, all that suit the device"
+    )
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS)
+    arguments = parser.parse_args(argv)
+    store, backend = open_store("speed", arguments)
+    recorded, failed = command("speed", arguments, "rows", "columns"), []
+
+    def cell(name: str, case: Case, column: str) -> cells.Cell | str:
+        if column == "devinterp" and not importlib.util.find_spec("devinterp"):
+            stored = (store.folder / f"{name}-{column}.json").exists()
+            if store.fresh or not stored:
+                return "not installed"
+        try:
+            return store.once(f"{name}-{column}", measure, column, case, arguments.repeats)
+        except ProcessFailed as error:  # such as running out of memory; the other cells go on
+            print(f"{name}, {column}: {error}", file=sys.stderr)
+            failed.append(f"{name} ({column})")
+            return "failed"
+
+    rows = []
+    for name in arguments.rows or (
+        CPU_ROWS if backend == "cpu" and not arguments.dry_run else ROWS
+    ):
+        case = ROWS[name].tiny() if arguments.dry_run else ROWS[name]
+        row = {"name": name, "weights": sum(map(math.prod, case.shapes())), "case": case._asdict()}
+        found = {column: cell(name, case, column) for column in arguments.columns or COLUMNS}
+        rows.append(row | {"cells": found})
+        write_results(store, recorded, {"rows": rows})
+        for table in tables({"rows": rows[-1:]}).values():
+            print(markdown(table), end="\n\n", flush=True)
+    finish(REPORTS[0], store, recorded, {"rows": rows}, arguments.publish and not failed)
+    if failed:
+        raise StudyError(f"These cells failed, and a second run tries again: {', '.join(failed)}.")

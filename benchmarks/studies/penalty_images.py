@@ -1,0 +1,208 @@
+"""A ViT on CIFAR-10: the effective-degree penalty against other regularisers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from benchmarks.common import regularizers
+from benchmarks.common.comparison import (
+    Method,
+    Scale,
+    compare,
+    comparison_command_line,
+    methods_table,
+    plot_methods,
+)
+from benchmarks.common.data import CIFAR_CLASSES, Images, fingerprint, load_cifar10, split
+from benchmarks.common.images import Pictures, augment, random_pixels, standardize
+from benchmarks.common.models import ViT
+from benchmarks.common.reports import Report, Results
+from benchmarks.common.study import Metrics, Study, chosen_scale
+from benchmarks.common.tables import Table
+from benchmarks.common.training import (
+    Scalar,
+    State,
+    Training,
+    accuracy,
+    adamw,
+    descend,
+    loss_and_gradient,
+    on_batches,
+    predict,
+)
+from simplicity_jax import degree_penalty, effective_degree, sine_ramp
+
+WEIGHT_DECAY = 0.05
+METHODS = {
+    "plain": Method("Plain", "weight decay", (WEIGHT_DECAY, 0.3, 1.5)),
+    "mixup": Method("Mixup", "alpha", (1.0, 0.2, 4.0)),
+    "sam": Method("SAM", "radius", (0.1, 0.03, 0.3)),
+    "asam": Method("ASAM", "radius", (1.0, 0.3, 3.0)),
+    "jacobian": Method("Jacobian", "weight", (0.03, 0.003, 0.3)),
+    "ed": Method("ED", "weight", (2.0, 0.5, 8.0)),
+    "ed_anchored": Method("ED, anchored", "weight", (2.0, 0.5, 8.0)),
+    "ed_random": Method("ED, random pixels", "weight", (2.0, 0.5, 8.0)),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageScale(Scale):
+    patch: int
+    width: int
+    depth: int
+    heads: int
+    expansion: int
+    train_size: int | None  # None for all but the validation split
+    validation_size: int
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    max_shift: int
+    micro_batches: int = 1
+    num_nodes: int = 4
+    max_degree: int = 3
+    measured_paths: int = 50
+
+
+SCALES = {
+    "smoke": ImageScale(
+        patch=16, width=8, depth=1, heads=1, expansion=1, train_size=64, validation_size=64,
+        epochs=3, batch_size=32, learning_rate=1e-2, max_shift=0, measured_paths=2,
+        seeds=(1, 2), num_candidates=2,
+    ),
+    "cpu": ImageScale(
+        patch=8, width=48, depth=2, heads=2, expansion=2, train_size=2000, validation_size=4000,
+        epochs=30, batch_size=64, learning_rate=4e-3, max_shift=0,
+    ),
+    "paper": ImageScale(
+        patch=4, width=192, depth=12, heads=3, expansion=4, train_size=None, validation_size=5000,
+        epochs=300, batch_size=128, learning_rate=1e-3, max_shift=4, micro_batches=4,
+        measured_paths=400,
+    ),
+}  # fmt: skip
+
+
+class ImageExperiment:
+    def __init__(self, scale: ImageScale, train: Images, test: Images) -> None:
+        self.scale, self.test_set = scale, test
+        self.validation_set, self.train_set = split(train, scale.validation_size, scale.train_size)
+        self.num_steps = scale.epochs * (len(self.train_set.labels) // scale.batch_size)
+        self.model = ViT(
+            len(CIFAR_CLASSES), scale.patch, scale.width, scale.depth, scale.heads, scale.expansion
+        )
+        self.initialize = jax.jit(lambda key: self.model.init(key, standardize(test.pixels[:1])))
+        self.logits = jax.jit(lambda params, pixels: self.model.apply(params, standardize(pixels)))
+
+    def probabilities(self, params: PyTree, images: Pictures) -> Float[Array, "batch class"]:
+        return jax.nn.softmax(self.model.apply(params, images))  # type: ignore[arg-type]
+
+    def start(self, method: str, setting: float, seed: int) -> Training:
+        params = self.initialize(jax.random.key(seed))
+        state = State(params, self.optimizer(method, setting).init(params))
+        step_fn = functools.partial(self.step, method, setting)
+        advance = on_batches(step_fn, self.train_set, self.scale.batch_size, seed)
+        return Training(state, advance, self.num_steps)
+
+    def optimizer(self, method: str, setting: float) -> optax.GradientTransformation:
+        decay = setting if method == "plain" else WEIGHT_DECAY
+        optimizer = adamw(self.scale.learning_rate, self.num_steps, decay)
+        if method in ("sam", "asam"):
+            return regularizers.sharpness_aware(optimizer, setting, adaptive=method == "asam")
+        return optimizer
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def step(
+        self, method: str, setting: float, state: State, key: PRNGKeyArray, step: int, batch: Images
+    ) -> tuple[State, Scalar]:
+        augment_key, loss_key = jax.random.split(jax.random.fold_in(key, step))
+        images = augment(augment_key, standardize(batch.pixels), self.scale.max_shift)
+        targets = jax.nn.one_hot(batch.labels, len(CIFAR_CLASSES))
+        both = functools.partial(
+            loss_and_gradient,
+            functools.partial(self.loss, method, setting, step),
+            key=loss_key,
+            batch=(images, targets),
+            micro_batches=self.scale.micro_batches,
+        )
+        loss, gradient = both(state.params)
+        optimizer = self.optimizer(method, setting)
+        return descend(optimizer, state, gradient, grad_fn=lambda params, _: both(params)[1]), loss
+
+    def loss(
+        self,
+        method: str,
+        setting: float,
+        step: int,
+        params: PyTree,
+        key: PRNGKeyArray,
+        batch: tuple[Pictures, Float[Array, "batch class"]],
+    ) -> Scalar:
+        images, targets = regularizers.mixup(key, batch, setting) if method == "mixup" else batch
+        forward: Any = functools.partial(self.model.apply, params)
+        if method == "jacobian":
+            logits, norm = regularizers.with_jacobian_norm(key, forward, images)
+            return optax.softmax_cross_entropy(logits, targets).mean() + setting * norm / 2
+        loss = optax.softmax_cross_entropy(forward(images), targets).mean()
+        if not method.startswith("ed"):
+            return loss
+        pixel_key, path_key = jax.random.split(key)
+        penalty = degree_penalty(
+            path_key,
+            self.probabilities,
+            params,
+            random_pixels(pixel_key, images.shape) if method == "ed_random" else images,
+            labels=targets if method == "ed_anchored" else None,
+            num_nodes=self.scale.num_nodes,
+            max_degree=self.scale.max_degree,
+        )
+        return loss + sine_ramp(setting, self.num_steps // 3)(step) * penalty
+
+    def accuracy_on(self, params: PyTree, data: Images) -> float:
+        return accuracy(predict(functools.partial(self.logits, params), data.pixels), data.labels)
+
+    def validate(self, params: PyTree) -> float:
+        return self.accuracy_on(params, self.validation_set)
+
+    def test(self, params: PyTree) -> Metrics:
+        degree = effective_degree(
+            jax.random.key(0),
+            self.probabilities,
+            params,
+            standardize(self.test_set.pixels[:1000]),
+            num_paths=self.scale.measured_paths,
+            num_nodes=64,
+            max_degree=20,
+            progress=False,
+        )
+        return {
+            "accuracy": self.accuracy_on(params, self.test_set),
+            "train_accuracy": self.accuracy_on(params, self.train_set),
+            "effective_degree": float(degree.ed),
+        }
+
+
+def tables(results: Results) -> dict[str, Table]:
+    columns = {
+        "accuracy": ("Test accuracy", 1),
+        "train_accuracy": ("Training accuracy", 1),
+        "effective_degree": ("ED", 2),
+    }
+    return {"penalty-images": methods_table(results, columns)}
+
+
+AXES = {"accuracy": "Test accuracy (%)", "effective_degree": "ED on test paths"}
+REPORTS = [Report("penalty-images", tables, functools.partial(plot_methods, AXES))]
+
+
+def main(argv: Sequence[str]) -> None:
+    arguments = comparison_command_line("penalty-images", __doc__, SCALES, METHODS).parse_args(argv)
+    scale = chosen_scale(arguments, SCALES)
+    data = load_cifar10(arguments.data_dir)
+    experiment = ImageExperiment(scale, *data)
+    study = Study(REPORTS[0], arguments, scale, fingerprint(data))
+    compare(study, experiment, METHODS, arguments.methods)

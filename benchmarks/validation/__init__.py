@@ -1,0 +1,1 @@
+"""Estimates against known answers."""

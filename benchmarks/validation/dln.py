@@ -1,0 +1,212 @@
+"""Samplers against Aoyagi's values on deep linear networks. Finished teachers are skipped."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import simplicity_jax as sj
+from benchmarks.common.options import validation_parser
+from benchmarks.common.reports import Results, finish
+from benchmarks.common.store import Store
+from benchmarks.validation import dln_tables
+from simplicity_jax._src.cli.report import format_row
+from simplicity_jax._src.dln.suite import Row, Trial, relative_error
+from simplicity_jax._src.dln.teachers import CLASSES, squared_error
+
+SMALL = ("1k", "10k")
+CERTIFIED = ("deepest", "smooth")
+COMPARED = 5  # teachers in each row but the default's on certified teachers
+RMSPROP_STEPS = (3e-8, 3e-7, 3e-6)
+DEFAULT_RUNS = (250, 500, 1000)
+SGLD_RUNS = (2500, 5000, 10_000, 20_000, 40_000, 80_000)
+
+
+def teacher_row(store: Store, group: str, trial: Trial) -> Row:
+    def run() -> Row:
+        if trial.index % 5 == 0:
+            jax.clear_caches()  # every teacher has its own shapes, and programs pile up
+        return trial.run(progress=False)
+
+    settings = hashlib.sha256(json.dumps(trial.as_json(), sort_keys=True).encode()).hexdigest()[:8]
+    name = f"{group}/{trial.size_class}-{trial.family}-{trial.index}-{settings}"
+    row: Row = store.listed_teacher(group, trial.as_json()) or store.once(name, run)
+    print(format_row(row), flush=True)
+    return row
+
+
+def teachers(store: Store, group: str, first: Trial, count: int) -> list[Row]:
+    return [teacher_row(store, group, dataclasses.replace(first, index=i)) for i in range(count)]
+
+
+def labelled(rows: list[Row], teachers: str, sampler: str = "default") -> Results:
+    return {"rows": rows, "teachers": teachers, "sampler": sampler}
+
+
+def certified(store: Store, seed: int) -> Results:
+    groups = []
+    for name, family in itertools.product((*SMALL, "100k"), CERTIFIED):
+        first = Trial(name, family, seed, num_steps=None if name in SMALL else 2000)
+        found = teachers(store, "certified", first, 20 if name in SMALL else 5)
+        groups.append(labelled(found, family))
+    return {"groups": groups}
+
+
+def rivals(store: Store, seed: int) -> Results:
+    def tuning_error(first: Trial) -> float:
+        return abs(relative_error(teacher_row(store, "rivals", dataclasses.replace(first, seed=0))))
+
+    groups = []
+    for name, family in itertools.product(SMALL, CERTIFIED):
+        sgld = Trial(name, family, seed, sampler="sgld")
+        groups.append(labelled(teachers(store, "rivals", sgld, COMPARED), family, "paper's SGLD"))
+        grid = [Trial(name, family, seed, 0, "rmsprop-sgld", size) for size in RMSPROP_STEPS]
+        best = min(grid, key=tuning_error)
+        found = teachers(store, "rivals", best, COMPARED)
+        groups.append(labelled(found, family, f"RMSProp-SGLD {best.step_size:g}"))
+    return {"groups": groups}
+
+
+def at_sgd_minimum(trial: Trial) -> Row:
+    """A student of the teacher's shape, trained from a random start."""
+    teacher = trial.teacher()
+    _, data = teacher.regression(jax.random.key(trial.index), CLASSES[trial.size_class].n)
+    keys = jax.random.split(jax.random.key(trial.seed), len(teacher.layers))
+    xavier = jax.nn.initializers.xavier_normal()
+    layers = [xavier(key, w.shape) for key, w in zip(keys, teacher.layers, strict=True)]
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.005, momentum=0.95))
+
+    @jax.jit
+    def train(layers: Any, data: Any, rows: Any) -> Any:
+        def step(carry: Any, rows: Any) -> tuple[Any, None]:
+            batch = jax.tree.map(lambda x: x[rows], data)
+            gradient = jax.grad(lambda w: squared_error(w, batch).mean())(carry[0])
+            updates, state = optimizer.update(gradient, carry[1])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        return jax.lax.scan(step, (layers, optimizer.init(layers)), rows)[0][0]
+
+    rows = np.random.default_rng(trial.seed).integers(len(data[0]), size=(20_000, 64))
+    result = trial.estimate(teacher, train(layers, data, rows), progress=False)
+    return trial.describe(teacher, result) | {"loss": float(result.loss)}
+
+
+def uncertified(store: Store, seed: int) -> Results:
+    def against_aoyagi(row: Row) -> Row:
+        value, _ = sj.dln.learning_coefficient(row["widths"], min(row["layer_ranks"]))
+        return row | {"theory": float(value)}
+
+    def against_jacobian(row: Row) -> Row:
+        return row | {"theory": float(sj.dln.jacobian_bound(row["widths"], row["layer_ranks"]))}
+
+    groups = []
+    for name in SMALL:
+        found = teachers(store, "paper", Trial(name, "paper", seed), COMPARED)
+        bounded = [row for row in map(against_jacobian, found) if row["theory"]]
+        trials = [Trial(name, "smooth", seed, index) for index in range(COMPARED)]
+        students = [store.once(f"sgd-{name}-{seed}-{t.index}", at_sgd_minimum, t) for t in trials]
+        groups += [
+            labelled(found, "paper, against the larger bound"),
+            labelled([*map(against_aoyagi, found)], "paper, against Aoyagi"),
+            labelled(bounded, "paper, against a nonzero Jacobian bound"),
+            labelled(students, "SGD minima, against Aoyagi"),
+        ]
+    return {"groups": [group for group in groups if group["rows"]]}
+
+
+def cost(trial: Trial) -> dict[str, Any]:
+    """A run's trace, as errors against theory, and its CPU time once compiled."""
+    teacher = trial.teacher()
+    run = functools.partial(trial.estimate, teacher, progress=False)
+    run()
+    started = time.process_time()
+    result = run()
+    seconds = time.process_time() - started
+    errors = np.asarray(result.trace[0]) / float(teacher.theory) - 1
+    # SGLD has no schedule, so a prefix of its trace is a shorter run.
+    prefixes = {n: float(errors[n * 9 // 10 : n].mean()) for n in SGLD_RUNS if n <= len(errors)}
+    error = float(result.llc) / float(teacher.theory) - 1
+    return {"error": error, "prefix_errors": prefixes, "seconds": seconds}
+
+
+def time_to_accuracy(store: Store, seed: int) -> Results:
+    def runs(sampler: str, steps: int) -> list[dict[str, Any]]:
+        trials = [
+            Trial("1k", "deepest", seed, i, sampler, num_steps=steps) for i in range(COMPARED)
+        ]
+        return [store.once(f"cost-{sampler}-{steps}-{seed}-{t.index}", cost, t) for t in trials]
+
+    lengths = []
+    for steps in DEFAULT_RUNS:
+        found = runs("default", steps)
+        errors, seconds = ([run[name] for run in found] for name in ("error", "seconds"))
+        lengths.append({"sampler": "default", "steps": steps, "errors": errors, "seconds": seconds})
+    found = runs("sgld", SGLD_RUNS[-1])
+    for steps in SGLD_RUNS:
+        errors = [run["prefix_errors"][str(steps)] for run in found]
+        seconds = [run["seconds"] * steps / SGLD_RUNS[-1] for run in found]
+        lengths.append(
+            {"sampler": "paper's SGLD", "steps": steps, "errors": errors, "seconds": seconds}
+        )
+    return {"lengths": lengths}
+
+
+def large_trials(seed: int) -> list[Trial]:
+    """Depth, batch and steps are cut to what a CPU does in minutes."""
+    short = functools.partial(Trial, seed=seed, batch_size=128, num_steps=1600)
+    widths = np.random.default_rng(seed).integers(400, 1000, (5, 4), endpoint=True).tolist()
+    return [
+        *(short("1M", CERTIFIED[i % 2], index=i, widths=tuple(w)) for i, w in enumerate(widths)),
+        short("10M", "deepest", num_steps=1200, widths=(2400, 2000, 2500)),
+        short("10M", "smooth", index=1, num_steps=1200, widths=(1800, 2600, 2100)),
+        short("100M", "deepest", num_steps=400, widths=(3000,) * 12),
+    ]
+
+
+def large(store: Store, seed: int) -> Results:
+    return {"teachers": [teacher_row(store, "large", trial) for trial in large_trials(seed)]}
+
+
+def large_misses(store: Store, seed: int) -> Results:
+    """Whether more steps or a larger nbeta closes the gap, where a teacher misses by 4% or more."""
+    misses = []
+    for trial in (trial for trial in large_trials(seed) if trial.size_class != "100M"):
+        first = teacher_row(store, "large", trial)
+        if abs(relative_error(first)) < 0.04:
+            continue
+        name, n = f"{trial.size_class}-{seed}-{trial.index}", CLASSES[trial.size_class].n
+        extended = dataclasses.replace(trial, num_steps=3 * (trial.num_steps or 0))
+        longer = store.once(f"longer-{name}", extended.run, progress=False)
+        colder = store.once(f"colder-{name}", trial.run, progress=False, nbeta=30 * n / np.log(n))
+        misses.append([first, longer, colder])
+    return {"misses": misses}
+
+
+PARTS = {
+    "certified": (certified, dln_tables.CERTIFIED),
+    "rivals": (rivals, dln_tables.RIVALS),
+    "uncertified": (uncertified, dln_tables.UNCERTIFIED),
+    "time_to_accuracy": (time_to_accuracy, dln_tables.TIME),
+    "large": (large, dln_tables.LARGE),
+    "large_misses": (large_misses, dln_tables.MISSES),
+}
+REPORTS = [report for _, report in PARTS.values()]
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = validation_parser("dln", __doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments = parser.parse_args(argv)
+    for name in arguments.parts:
+        store, (measure, report) = Store(arguments.out / "llc_dln"), PARTS[name]
+        found = measure(store, arguments.seed)
+        command = f"dln --parts {name} --seed {arguments.seed}"
+        finish(report, store, command, found, arguments.publish, f"results-{name}")

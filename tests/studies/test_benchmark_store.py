@@ -1,0 +1,151 @@
+"""The result store, also on released/: files that the benchmarks of release 0.1.0 wrote."""
+
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import serialization
+
+import simplicity_jax as sj
+from benchmarks import cli
+from benchmarks.common import comparison, reports
+from benchmarks.common.files import StudyError
+from benchmarks.common.store import Store, load_arrays, save_arrays
+from benchmarks.common.training import State, Training, train
+from benchmarks.studies import penalty_ppo
+from benchmarks.validation import dln, rescaling
+from simplicity_jax._src.dln.suite import Trial
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copytree(pathlib.Path(__file__).with_name("released"), tmp_path / "out")
+
+
+def versions(origins):
+    return [origin["library_version"] for origin in origins]
+
+
+def test_a_part_is_computed_once_and_says_where_it_is_from(tmp_path):
+    assert Store(tmp_path).once("part", lambda: [1, np.nan]) == [1, None]
+    assert Store(tmp_path).once("part", pytest.fail) == [1, None]
+    assert Store(tmp_path, fresh=True).once("part", lambda: 2) == 2
+    save_arrays(tmp_path / "arrays", {"w": np.ones(2)})
+    for content in (
+        json.loads((tmp_path / "part.json").read_text()),
+        serialization.msgpack_restore((tmp_path / "arrays").read_bytes()),
+    ):
+        assert (content["format_version"], content["library_version"]) == (2, sj.__version__)
+        assert content["jax"] == jax.__version__ and content["hardware"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format_version": 2, "va', "damaged"),
+        ('{"format_version": 2}', "damaged"),
+        ("[]", "damaged"),
+        ('{"format_version": 3, "value": 1}', "format version 3"),
+    ],
+)
+def test_unusable_part(tmp_path, content, message):
+    (tmp_path / "part.json").write_text(content)
+    with pytest.raises(StudyError, match=message):
+        Store(tmp_path).once("part", pytest.fail)
+
+
+def test_unwritable_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="Cannot write to --out"):
+        cli.main(["rescaling", "--out", str(tmp_path / "file")])
+
+
+def test_released_measurements_resume(released, monkeypatch):
+    run = {"llc": 1.0, "stderr": 0.1, "status": "OK"}
+    monkeypatch.setattr(rescaling, "estimate", lambda *settings: run)
+    monkeypatch.setattr(reports, "PUBLISHED", released / "published")
+    cli.main(["rescaling", "--out", str(released), "--publish"])
+    results = json.loads((released / "published/rescaling.json").read_text())
+    old = json.loads((released / "llc_rescaling/linear-sgld-0-2.json").read_text())["value"]
+    assert results["rows"][2]["runs"] == [reports.rounded(old), run, run] and old != run
+    assert versions(results["measured_with"]) == [sj.__version__, "0.1.0"]
+    assert results["command"] == "python -m benchmarks rescaling --seed 2"
+
+
+def test_released_teachers_resume(released, monkeypatch):
+    (old,) = json.loads((released / "llc_dln/certified.json").read_text())["teachers"]
+    monkeypatch.setattr(Trial, "run", lambda trial, progress: old | {"trial": trial.as_json()})
+    first, store = Trial("1k", "deepest", 2, num_steps=200), Store(released / "llc_dln")
+    rows = dln.teachers(store, "certified", first, 2)
+    assert rows[0] == old and len(list(store.folder.glob("certified/*.json"))) == 1
+    assert versions(store.origins) == ["0.1.0", sj.__version__]
+    monkeypatch.setattr(Trial, "run", pytest.fail)
+    assert dln.teachers(store, "certified", first, 2) == rows
+
+
+def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
+    (old,) = json.loads((released / "llc_dln/certified.json").read_text())["teachers"]
+
+    def row(trial, **overrides):
+        theory = 100.0 * (trial.index + 1)
+        return old | {"trial": trial.as_json(), "theory": theory, "llc": 0.9 * theory}
+
+    cost = {"error": 0.01, "prefix_errors": dict.fromkeys(dln.SGLD_RUNS), "seconds": 1.0}
+    monkeypatch.setattr(Trial, "run", row)
+    monkeypatch.setattr(dln, "at_sgd_minimum", row)
+    monkeypatch.setattr(dln, "cost", lambda trial: cost)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+    monkeypatch.setattr(reports, "PUBLISHED", released / "published")
+    cli.main(["dln", "--out", str(released), "--publish"])
+    rows = {}
+    for report in dln.REPORTS:
+        results = json.loads((released / f"published/{report.name}.json").read_text())
+        rows[report.name] = list(report.tables(results)[report.name].rows)
+        if report.plot:
+            report.plot(results, released / "dln.png")
+    assert [len(found) for found in rows.values()] == [6, 8, 8, 9, 8, 7]
+    assert rows["dln"][0][3:8] == [20, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
+    assert [row[3] for row in rows["dln-time"][2:4]] == ["5 of 5", "0 of 5"]
+
+
+def test_released_study_resumes(released, monkeypatch):
+    class Experiment:
+        def __init__(self, scale):
+            pass
+
+        def start(self, method, setting, seed):
+            started.append((method, seed))
+
+        def test(self, params):
+            return {"return": 0.0, "train_return": 0.0, "solved": 0.0}
+
+    started, folder = [], released / "penalty_ppo-cpu"
+    monkeypatch.setattr(penalty_ppo, "PPOExperiment", Experiment)
+    monkeypatch.setattr(comparison, "train", lambda training, checkpoint: (State(0, ()), 0.0))
+    (folder / "runs/ed-0.1-seed3.json").unlink()
+    cli.main(["penalty-ppo", "--scale", "cpu", "--out", str(released)])
+    results = json.loads((folder / "results.json").read_text())
+    old = json.loads((folder / "runs/ed-0.1-seed1.json").read_text())
+    assert started == [("ed", 3)] and results["methods"]["ed"]["runs"][0] == old
+    assert versions(results["measured_with"]) == ["0.1.0", sj.__version__]
+    with pytest.raises(SystemExit, match="other settings"):
+        cli.main(["penalty-ppo", "--scale", "cpu", "--out", str(released), "--set", "epochs=1"])
+
+
+def test_released_checkpoint_resumes(released):
+    def advance(state, step):
+        return state._replace(params=state.params + 1), 0.0
+
+    training = Training(State(np.zeros(2), ()), advance, num_steps=5)
+    state, step, _ = load_arrays(released / "training.checkpoint", (training.state, 0, 0.0))
+    assert (state.params.tolist(), step) == ([30, 30], 3)
+    assert train(training, released / "training.checkpoint")[0].params.tolist() == [32, 32]
+
+
+@pytest.mark.parametrize("command", [["grokking", "--scale", "smoke"], ["speed", "--dry-run"]])
+def test_trial_runs_are_not_published(tmp_path, command):
+    with pytest.raises(SystemExit, match="publish"):
+        cli.main([*command, "--publish", "--out", str(tmp_path)])
