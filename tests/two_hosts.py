@@ -1,7 +1,9 @@
 """One of two processes on this machine: `python two_hosts.py PORT PROCESS_ID FOLDER`."""
 
+import contextlib
 import json
 import sys
+from unittest import mock
 
 import jax
 
@@ -19,11 +21,24 @@ jax.distributed.initialize(
 from problems import KEY, regression, run_regression  # noqa: E402
 
 import simplicity_jax as sj  # noqa: E402
+from simplicity_jax._src.llc.chains import loop  # noqa: E402
 
 assert jax.device_count() == 2 * jax.local_device_count()
-llc = run_regression(devices=jax.devices(), checkpoint_dir=sys.argv[3])
-resumed = run_regression(devices=jax.devices(), checkpoint_dir=sys.argv[3])
-assert resumed.trace.tolist() == llc.trace.tolist()
+options = {"devices": jax.devices(), "checkpoint_dir": sys.argv[3], "sampler": None}
+advance = loop.Run.advance
+
+
+def stop_at_60(run, chains, steps):
+    if chains.step == 60:
+        raise KeyboardInterrupt
+    return advance(run, chains, 20)
+
+
+with mock.patch.object(loop.Run, "advance", stop_at_60), contextlib.suppress(KeyboardInterrupt):
+    run_regression(checkpoint_every=0, **options)
+with mock.patch.object(loop.Run, "start", None):
+    llc = run_regression(**options)
+    assert run_regression(**options).trace.tolist() == llc.trace.tolist()
 x = regression()[1][0]
 ed = sj.effective_degree(
     KEY, lambda w, x: jax.numpy.tanh(x * w), 2.0, x, num_paths=5, devices=jax.devices()

@@ -77,7 +77,7 @@ jax.distributed.initialize(
     address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate",
     initialization_timeout=100,
 )
-from test_degree_devices import per_path
+from test_devices import per_path
 print(json.dumps(per_path(devices=jax.devices(), batch_size=33).tolist()))
 """
 

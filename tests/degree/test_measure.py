@@ -13,6 +13,7 @@ from flax import linen as nn
 from flax import nnx
 from numpy.polynomial import chebyshev, legendre
 from scipy.special import iv
+
 from simplicity_jax.degree import effective_degree
 
 KEY = jax.random.key(0)
@@ -286,3 +287,32 @@ def test_warnings_on_a_cut_spectrum_and_on_rounded_outputs():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         measure(**{"apply_fn": network, "params": WEIGHTS, "inputs": DATA} | change)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_masked_logit_changes_no_principal_component(normalize):
+    def degree(constant):
+        def outputs(w, x):
+            return jnp.stack([2 * x**3, x**2, jnp.full_like(x, w)], axis=1)
+
+        ends = np.float32([-1, 1])
+        return float(effective_degree(KEY, outputs, constant, ends, pca=2, normalize=normalize).ed)
+
+    assert degree(-1e9) == pytest.approx(degree(0.0), rel=1e-4)
+    assert normalize or degree(-1e9) == pytest.approx(1.98, abs=0.03)
+
+
+@pytest.mark.parametrize(("num_nodes", "damping"), [(41, 1e-6), (64, 1e-6), (80, 1e-6), (41, 0)])
+def test_an_ill_posed_uniform_fit_is_refused_and_its_remedy_works(num_nodes, damping):
+    def degree(**options):
+        ends = np.float32([-1, 1])
+        return effective_degree(KEY, cubic, 2.0, ends, nodes="uniform", **options).ed
+
+    with pytest.raises(ValueError, match="ill-posed") as refusal:
+        degree(num_nodes=num_nodes, damping=damping)
+    assert degree(num_nodes=int(str(refusal.value).split()[-2])) == pytest.approx(3, rel=0.005)
+    assert degree(num_nodes=64, damping=0) == pytest.approx(3, rel=0.01)
+
+
+def cubic(w, x):
+    return w * x**3

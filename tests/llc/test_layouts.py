@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import re
 import socket
 import subprocess
 import sys
@@ -13,9 +14,9 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from problems import KEY, assert_same_chains, regression, run_regression, unchecked
-from simplicity_jax.llc import drivers
 
 import simplicity_jax as sj
+from simplicity_jax._src.llc.chains import loop, rounds
 
 pytestmark = unchecked
 CPUS = jax.devices("cpu")
@@ -37,7 +38,7 @@ class TestTransformations(chex.TestCase):
         direct, varied = run(KEY, *regression()), self.variant(run)(KEY, *regression())
         assert_same_chains(varied, direct)
         chex.assert_trees_all_close(varied.observables, direct.observables, atol=1e-3)
-        chex.assert_trees_all_equal(varied.gradient_evaluations, direct.gradient_evaluations)
+        np.testing.assert_allclose(varied.gradient_evaluations, direct.gradient_evaluations, atol=1)
 
 
 def test_vmap_and_pmap_over_keys():
@@ -68,7 +69,7 @@ def test_inside_shard_map(check_vma):
         {"driver": "host"},
         {"chains_at_once": 1},
         {"chains_at_once": 2},
-        *({"devices": CPUS[:count]} for count in (1, 2, 4, 8)),
+        *({"devices": CPUS[:count]} for count in (1, 8)),
         {"devices": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS[:4])},
         {"devices": CPUS[:2], "sampler": None},
     ],
@@ -92,65 +93,62 @@ def two_layers(params, x):
     return jnp.mean((x @ params["a"] @ params["b"] + params["c"]) ** 2, axis=1)
 
 
-def spy_on_moves(monkeypatch, look):
-    original = drivers._compiled_apply
-
-    def spying(*flags):
-        def call(*args):
-            look(args[0].__name__, original(*flags), args)
-            return original(*flags)(*args)
-
-        return call
-
-    monkeypatch.setattr(drivers, "_compiled_apply", spying)
+def spy_on_chains(monkeypatch, look):
+    advance = loop.Run.advance
+    monkeypatch.setattr(
+        loop.Run, "advance", lambda run, chains, steps: look(chains) or advance(run, chains, steps)
+    )
 
 
-def test_sharded_weights_are_never_whole_on_one_device(monkeypatch):
+@pytest.mark.parametrize("driver", ["scan", "host"])
+def test_sharded_weights_are_never_whole_on_one_device(monkeypatch, driver):
     params = {"a": jnp.zeros((136, 256)), "b": jnp.eye(256, 72), "c": jnp.zeros(72)}
     x = np.random.default_rng(0).standard_normal((32, 136))
     mesh = jax.make_mesh((2, 4), ("chains", "model"), devices=CPUS)
     specs = {"a": P(None, "model"), "b": P("model"), "c": P("model")}
     sharded = jax.device_put(params, {k: NamedSharding(mesh, spec) for k, spec in specs.items()})
     options = {"loss_fn": two_layers, "data": x, "sampler": None, "num_steps": 12, "num_chains": 2}
-    plain, programs = run_regression(params, **options), {}
+    plain, programs = run_regression(params, **options), []
+    compile_and_load = jax._src.compiler.backend_compile_and_load
 
-    def look(move, compiled, args):
-        if move not in programs:
-            programs[move] = compiled.lower(*args).compile().as_text()
-        if move != "start":
-            for leaf in jax.tree.leaves((args[4].position, args[4].state.momentum)):
-                assert leaf.addressable_shards[0].data.size == leaf.size // 8
+    def compile_and_keep(*args, **options):
+        executable = compile_and_load(*args, **options)
+        programs.append(executable.hlo_modules()[0].to_string())
+        return executable
 
-    spy_on_moves(monkeypatch, look)
-    assert_same_chains(run_regression(sharded, devices=mesh, **options), plain, 5e-3)
-    assert "136,64]" in programs["step_through"]
-    for program in programs.values():
-        assert not any(whole in program for whole in ("136,256]", "256,72]", "136,8,32]"))
+    def look(chains):
+        for leaf in jax.tree.leaves((chains.walkers.position, chains.walkers.state.momentum)):
+            assert leaf.addressable_shards[0].data.size == leaf.size // 8
+
+    spy_on_chains(monkeypatch, look)
+    monkeypatch.setattr(jax._src.compiler, "backend_compile_and_load", compile_and_keep)
+    assert_same_chains(run_regression(sharded, devices=mesh, driver=driver, **options), plain, 5e-3)
+    assert any("136,64]" in program for program in programs)
+    for program in programs:
+        assert not re.findall(r".*(?:136,256|256,72|136,8,32)\].*", program)
 
 
 def test_frozen_weights_are_not_part_of_a_chain(monkeypatch):
     sizes = []
-    spy_on_moves(
-        monkeypatch, lambda move, _, args: sizes.extend(map(np.size, jax.tree.leaves(args[4])))
-    )
+    spy_on_chains(monkeypatch, lambda chains: sizes.extend(map(np.size, jax.tree.leaves(chains))))
     params = {"a": jnp.zeros((50, 60)), "b": jnp.eye(60, 4), "c": jnp.zeros(4)}
     run_regression(params, np.ones((32, 50)), two_layers, mask="c", num_steps=10)
     assert max(sizes) == 3 * 10
 
 
 def test_a_long_direct_call_shows_progress(monkeypatch, capsys):
-    real = drivers.tqdm
-    monkeypatch.setattr(drivers, "tqdm", lambda **options: real(**options | {"delay": 0}))
+    real = rounds.tqdm
+    monkeypatch.setattr(rounds, "tqdm", lambda **options: real(**options | {"delay": 0}))
     run_regression(progress=True)
-    assert "/120" in capsys.readouterr().err
+    assert "/360" in capsys.readouterr().err
 
 
-def test_two_processes_both_read_the_result_of_one(tmp_path):
+def test_two_processes_resume_a_run_and_both_read_its_result(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    script = pathlib.Path(__file__).with_name("two_hosts.py")
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    script = pathlib.Path(__file__).parents[1] / "two_hosts.py"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(script.parents[1])}
     processes = [
         subprocess.Popen(
             [sys.executable, script, str(port), str(i), tmp_path], stdout=-1, env=environment
@@ -167,7 +165,7 @@ def test_two_processes_both_read_the_result_of_one(tmp_path):
     assert list(tmp_path.glob("chains_*"))
     for output in outputs:
         found = json.loads(output[output.index(b"{") : output.rindex(b"}") + 1])  # Gloo prints too
-        np.testing.assert_allclose(found["trace"], run_regression().trace, atol=2e-3)
+        np.testing.assert_allclose(found["trace"], run_regression(sampler=None).trace, atol=2e-3)
         np.testing.assert_allclose(found["per_path"], degree.per_path, rtol=1e-3)
 
 

@@ -14,9 +14,9 @@ from problems import (
     run_regression,
     unchecked,
 )
-from simplicity_jax.llc import diagnostics
 
 import simplicity_jax as sj
+from simplicity_jax._src.llc.judging import diagnostics
 from simplicity_jax.samplers import sgld
 
 pytestmark = unchecked
@@ -129,9 +129,54 @@ def test_sensitivity_grid_has_each_closed_form_and_compiles_once():
     np.testing.assert_allclose(result.llc[..., 0], 5 * nbetas / k / (1 - 1e-3 * k / 4), rtol=0.05)
     assert result.ok[0, 1, 0] and (result.status[:, :, 1] == sj.Status.DIVERGED).all()
     with compilations() as compiled:
-        sweep(jax.random.key(1))
+        other = sweep(jax.random.key(1))
     assert not compiled
+    metrics, change = result.metrics(), sj.compare(result, other)
+    assert metrics["llc/llc[1,2,0]"] == result.llc[1, 2, 0] and "llc/llc" not in metrics
+    assert metrics["llc/localization[1,2,0]"] == 100 and metrics["llc/status[0,0,1]"] == 1
+    alone = sj.compare(*(jax.tree.map(lambda x: x[1, 2, 0], grid) for grid in (result, other)))
+    np.testing.assert_allclose([x[1, 2, 0] for x in change], alone, rtol=1e-3)
     ax = sj.plot.sensitivity(result, against="nbeta")
     np.testing.assert_allclose(
         ax.containers[0].lines[0].get_ydata().astype(float), result.llc[0, :, 0]
     )
+
+
+def test_a_grid_under_jit_equals_direct_calls():
+    def sweep(key):
+        options = {"sampler": sgld(1e-3), "num_steps": 40, "localization": [1.0, 50.0]}
+        return sj.llc_sensitivity(key, quadratic, jnp.zeros(10), ZEROS, **options).trace
+
+    np.testing.assert_allclose(jax.jit(sweep)(KEY), sweep(KEY), rtol=1e-3, atol=1e-5)
+
+
+def test_a_run_too_short_to_judge_has_no_negative_ess_and_is_never_ok():
+    options = {"sampler": sgld(0.03), "num_steps": 12, "burn_in": 0}
+    results = [run_q(key=jax.random.key(i), num_chains=4, **options) for i in range(30)]
+    assert not any(result.ok or result.diagnostics.ess <= 0 for result in results)
+    alternating = (-1.0) ** np.arange(12)[None] + autoregressive(0, (1, 12), 0) / 10
+    assert reference.effective_sample_size(alternating) < 0
+    assert np.isnan(diagnostics.effective_sample_size(alternating, np.ones(1, bool)))
+
+
+def test_nuts_names_its_divergent_transitions():
+    def wall(w, c):
+        return quadratic(w, c) + 1e6 * jnp.maximum(w[0] - 0.02, 0) ** 2
+
+    options = {"sampler": sj.samplers.nuts(), "batch_size": None, "num_chains": 2}
+    result = run_q(jnp.zeros(2), loss_fn=wall, num_steps=400, burn_in=100, **options)
+    assert result.tuned["divergent_transitions"].all() and "target_acceptance" in result.message
+    assert (result.status == sj.Status.DIVERGENT_TRANSITIONS).all()
+
+
+def test_a_gradient_that_is_not_finite_is_named_with_its_array():
+    def loss_fn(params, c):
+        return jnp.linalg.norm(params["at_zero"]) + quadratic(params["fine"], c)
+
+    params = {"fine": jnp.zeros(2), "at_zero": jnp.zeros(2)}
+    for measure in (sj.estimate_llc, sj.baselines.hessian_trace):
+        with pytest.raises(ValueError, match=r"gradient of loss_fn is not finite.*\['at_zero'\]"):
+            measure(KEY, loss_fn, params, ZEROS)
+    result = jax.jit(lambda p: run_q(p, loss_fn=loss_fn, num_steps=20, burn_in=2))(params)
+    assert (result.status == sj.Status.NON_FINITE_GRADIENT).all()
+    assert "['at_zero']" in result.message

@@ -234,3 +234,14 @@ def test_volume_scaling_refuses_many_weights_and_flags_a_slope():
     assert not sj.volume_llc(
         KEY, polynomial, np.float32([0.5, 0]), np.eye(5)[None, 3], num_particles=1024
     ).ok
+
+
+@unchecked
+def test_the_thermostat_reads_only_the_weights_that_move():
+    def noisy(w, tilt):
+        return jnp.sum(w**2) / 2 + tilt @ w[:10]
+
+    tilts = np.random.default_rng(0).standard_normal((4096, 10), np.float32) * 0.4
+    options = {"data": tilts - tilts.mean(0), "loss_fn": noisy, "sampler": sgnht(1e-3)}
+    masked = run_q(jnp.zeros(200), mask=np.arange(200) < 10, num_steps=6000, **options)
+    assert masked.llc == pytest.approx(4.95, rel=0.1) and masked.tuned["friction"].mean() > 0.15

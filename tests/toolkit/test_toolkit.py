@@ -1,7 +1,10 @@
 import functools
 import io
+import json
+import shutil
 import zipfile
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +12,11 @@ import numpyro
 import numpyro.distributions as dist
 import orbax.checkpoint as ocp
 import pytest
+import xarray
 from flax import nnx
+from jax.experimental.ode import odeint
 from matplotlib.figure import Figure
+from numpyro.contrib.module import flax_module, random_flax_module
 from problems import KEY, compilations, regression, run_regression, squared_error, unchecked
 
 import simplicity_jax as sj
@@ -238,8 +244,8 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     np.savez(path, header=np.array([{}], object))
     with pytest.raises(ValueError, match="not written by save"):
         sj.load(path)
-    np.savez(path, header='{"format_version": 2}')
-    with pytest.raises(ValueError, match="format version 2"):
+    np.savez(path, header='{"format_version": 3}')
+    with pytest.raises(ValueError, match="format version 3"):
         sj.load(path)
 
 
@@ -280,3 +286,94 @@ def test_plots_draw_the_results_on_the_axes_given():
     assert [bar.get_height() for bar in axes[2].patches] == list(ed.spectrum)
     np.testing.assert_array_equal(axes[3].lines[0].get_ydata(), tracker.curve("llc")[1])
     assert "DIVERGED" in axes[4].get_title()
+
+
+@pytest.mark.parametrize("name", ["0010", "step_10", "run2_000010"])
+def test_tracker_finds_steps_however_they_are_named(tmp_path, name):
+    (tmp_path / "20.orbax-checkpoint-tmp").mkdir()
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / name / "default", {"w": np.ones(2)})
+        checkpointer.save(tmp_path / name.replace("10", "30"), {"w": np.ones(2) * 3})
+    tracker = sj.Tracker(KEY, {"w": lambda key, params: params["w"][0]})
+    logs = tracker.update_from_checkpoints(tmp_path, {"w": np.zeros(2)})
+    assert logs == {10: {"w": 1}, 30: {"w": 3}}
+    shutil.copytree(tmp_path / name, tmp_path / "other_5")
+    with pytest.raises(ValueError, match="several runs"):
+        tracker.update_from_checkpoints(tmp_path, {"w": np.zeros(2)})
+    assert list(
+        tracker.update_from_checkpoints(tmp_path, {"w": np.zeros(2)}, step_prefix="other")
+    ) == [5]
+
+
+def test_tracker_reads_what_orbaxs_v1_interface_wrote(tmp_path):
+    from orbax.checkpoint import v1
+
+    with v1.training.Checkpointer(tmp_path) as checkpointer:
+        save = getattr(checkpointer, "save", None) or checkpointer.save_pytree
+        save(3, {"w": jnp.ones(2)})
+    tracker = sj.Tracker(KEY, {"w": lambda key, params: params["w"][0]})
+    assert tracker.update_from_checkpoints(tmp_path, {"w": jnp.zeros(2)}) == {3: {"w": 1}}
+
+
+def test_whatever_save_accepts_load_opens(tmp_path):
+    result, path, rows = run_regression(), tmp_path / "result.npz", np.ones((3, 2))
+    odd = {"a": {("a", (1, 2.5)): rows}, "b": {np.int64(1): rows, 2: None}, "c": {None: rows > 0}}
+    sj.save(path, result.replace(observables=odd))
+    jax.tree.map(np.testing.assert_array_equal, sj.load(path).observables, odd)
+    assert sj.load(path).moved == result.moved == ("",)
+    assert json.loads(np.load(path)["header"].item())["library_version"] == sj.__version__
+    with pytest.raises(TypeError, match="b'bytes' cannot be saved"):
+        sj.save(path, result.replace(observables={"a": {b"bytes": rows}}))
+    assert "c" in sj.load(path).observables
+
+
+def test_any_observables_name_reaches_netcdf(tmp_path):
+    names = ["loss/test", "loss.test", "trace", " é\n", "", "-x "]
+    draws = {name: np.full((3, 60, 2), i, np.float32) for i, name in enumerate(names)}
+    sj.to_xarray(run_regression().replace(observables=draws)).to_netcdf(tmp_path / "llc.nc")
+    stored = xarray.load_dataset(tmp_path / "llc.nc").drop_vars("trace")
+    found = {x.attrs["long_name"]: int(x.max()) for x in stored.values()}
+    assert found == {name: i for i, name in enumerate(names)} and stored["loss.test"].max() == 1
+
+
+def test_hessians_through_a_custom_vjp():
+    def loss_fn(rates, ones):
+        ends = odeint(lambda y, t, k: k * y, jnp.ones(2), jnp.arange(2.0), rates)[1]
+        return ends.sum() * ones
+
+    problem = (KEY, loss_fn, np.float32([0, 1]), np.ones(1, np.float32))
+    assert sj.baselines.hessian_trace(*problem, num_probes=1) == pytest.approx(1 + np.e, rel=1e-3)
+    assert sj.baselines.top_eigenvalue(*problem, num_steps=2) == pytest.approx(np.e, rel=1e-3)
+
+
+def subsampled_model(x, y):
+    w = numpyro.sample("w", dist.Normal().expand([4]).to_event(1))
+    with numpyro.plate("examples", 256, subsample_size=32) as rows:
+        numpyro.sample("y", dist.Normal(x[rows] @ w), obs=numpyro.subsample(y, event_dim=0))
+
+
+def module_model(x, y):
+    network = flax_module("net", nn.Dense(1, use_bias=False), input_shape=(1, 4))
+    with numpyro.plate("examples", len(x), subsample_size=32) as rows:
+        numpyro.sample("y", dist.Normal(network(x[rows])[:, 0]), obs=y[rows])
+
+
+def random_module_model(x, y):
+    layer = nn.Dense(1, use_bias=False)
+    network = random_flax_module("net", layer, dist.Normal(), input_shape=(1, 4))
+    numpyro.sample("y", dist.Normal(network(x)[:, 0]), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "point"),
+    [
+        (subsampled_model, {"w": OPTIMUM}),
+        (module_model, {"net$params": {"kernel": OPTIMUM[:, None]}}),
+        (random_module_model, {"net/kernel": OPTIMUM[:, None]}),
+    ],
+)
+def test_numpyro_models_give_the_chains_of_their_likelihood(model, point):
+    options = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
+    result = sj.numpyro_llc(KEY, model, point, (X, Y), batch_size=16, driver="host", **options)
+    np.testing.assert_allclose(result.trace, run_regression().trace, atol=2e-3)
+    assert result.loss == pytest.approx(np.mean(RESIDUALS**2 + np.log(2 * np.pi)) / 2, rel=1e-4)

@@ -27,7 +27,8 @@ Header = dict[str, Any]
 
 def as_folder(directory: str | os.PathLike[str]) -> epath.Path:
     """Local, or the address of a bucket."""
-    return epath.Path(os.path.expanduser(directory)).resolve()
+    path = epath.Path(os.path.expanduser(directory))
+    return path if "://" in str(path) else path.resolve()
 
 
 class Folder:
@@ -82,6 +83,9 @@ class Folder:
     ) -> None:
         """Keeps the sound checkpoint before this one, and whatever is not known to be ours."""
         arrays = {name: _words(x) for name, x in arrays.items() if x.size}
+        # Orbax cannot list the shards of every array that is replicated across hosts.
+        whole = [name for name, x in arrays.items() if getattr(x, "is_fully_replicated", True)]
+        arrays |= {name: np.asarray(arrays[name]) for name in whole}
         header = header | {"format_version": FORMAT_VERSION, "library_version": VERSION}
         header["checksums"] = {name: int(_checksum(x)) for name, x in arrays.items()}
         header["checksum"] = _digest(header)

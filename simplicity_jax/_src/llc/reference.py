@@ -48,10 +48,10 @@ def prepare_reference(
     positions = origins(layout, objective)
 
     def zeros(like: PyTree) -> PyTree:
-        return vary_like(_zeros_like(like), nbeta)
+        return vary_like(optax.tree.zeros_like(like), nbeta)
 
     def probe(found: tuple[Any, Weights], row: tuple[Any, Batch]) -> tuple[Losses, Weights]:
-        return _subtract(found[1], evaluate(layout, objective, positions, row[1]))
+        return _subtract(found[1], evaluate(layout, objective, positions, layout.constrain(row[1])))
 
     # The gradient on the first batch, less that on the second if their noise is to be judged.
     chosen = batches[::-1] if testing else batches[:1]
@@ -67,10 +67,11 @@ def prepare_reference(
 
     def fold(with_gradient: bool) -> tuple[Array, Weights | None]:
         def visit(total: PyTree, batch: Batch, shares: Array) -> PyTree:
+            placed = layout.constrain(batch)
             if with_gradient or (layout.stepwise and look.share_of_run < _NOT_WORTH_COMPILING):
-                losses, gradient = evaluate(layout, objective, positions, batch, shares)
+                losses, gradient = evaluate(layout, objective, positions, placed, shares)
             else:
-                losses = layout.apply((_losses,), objective, batch)
+                losses = layout.apply((_losses,), objective, placed)
             return _add(total, batch.rows, shares, losses, gradient if with_gradient else None)
 
         table = np.broadcast_to(np.zeros((), losses.dtype), data.n)
@@ -93,9 +94,6 @@ def prepare_reference(
     if look.per_example and (look.traced or matches):
         reference = reference.replace(table=table, use_table=matches if look.traced else None)
     return reference.replace(gradient=gradient, use_gradient=flag if unknown else None)
-
-
-_zeros_like = jax.jit(optax.tree.zeros_like, keep_unused=True)
 
 
 def _losses(objective: Objective, batch: Batch) -> Losses:

@@ -60,7 +60,8 @@ class LocalView:
         self.origin, self.dimension = objective.origin, objective.model.dimension
         self.parts: Mapping[str, Sequence[int]] = {PACKED: objective.packing.sizes}
         self.resolution = float(jnp.finfo(objective.arithmetic.compute_dtype or jnp.float32).eps)
-        self.masked, self.evaluations = objective.model.masked, jnp.zeros(())
+        self.masked = objective.model.masked
+        self.evaluations: Any = 0.0
         self._objective, self._reference, self._position = objective, reference, position
         self._batches, self._ask = batches, ask
         self._corrects = reference.gradient is not None and _or_true(reference.use_gradient)

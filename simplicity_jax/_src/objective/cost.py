@@ -21,7 +21,7 @@ class Cost:
     operations: int = 0  # in the program, which is what compiling pays for
     products: int = 0
     values: int = 0  # a bound on how many the gradient keeps
-    convolves: bool = False
+    primitives: frozenset[str] = frozenset()
 
     def affordable_batch(self, batch_size: int) -> int:
         """`batch_size`, or a power of two below it. No device plays a part, so runs can move."""
@@ -32,7 +32,8 @@ class Cost:
 
 
 def count(jaxpr: Any, repeats: int = 1) -> Cost:
-    operations, products, values, convolves = len(jaxpr.eqns), 0, 0, False
+    operations, products, values = len(jaxpr.eqns), 0, 0
+    primitives = {equation.primitive.name for equation in jaxpr.eqns}
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         size = repeats * sum(math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
@@ -40,11 +41,11 @@ def count(jaxpr: Any, repeats: int = 1) -> Cost:
             shape = equation.invars[0].aval.shape
             products += size * math.prod(shape[i] for i in params["dimension_numbers"][0][0])
         elif name == "conv_general_dilated":
-            kernel, convolves = equation.invars[1].aval, True
+            kernel = equation.invars[1].aval
             products += size * kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
         values += size
         for inner in jax.extend.core.jaxprs_in_params(params):
             cost = count(inner, repeats * params.get("length", 1))
             operations, products = operations + cost.operations, products + cost.products
-            values, convolves = values + cost.values, convolves or cost.convolves
-    return Cost(operations, products, values, convolves)
+            values, primitives = values + cost.values, primitives | cost.primitives
+    return Cost(operations, products, values, frozenset(primitives))

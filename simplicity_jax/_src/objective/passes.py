@@ -1,10 +1,8 @@
 """One pass over all the data, in bounded memory."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
@@ -31,7 +29,9 @@ def fold_over_data(
 
     def over(total: PyTree, starts: np.ndarray, size: int) -> PyTree:
         def body(total: PyTree, starts: Any) -> PyTree:
-            rows, shares = _stretches(starts, size, data.n)
+            xp = jnp if traced else np
+            rows = xp.minimum(starts, data.n - size)[:, None] + np.arange(size, dtype=np.int32)
+            shares = (rows >= starts[:, None]) * jnp.result_type(float).type(1 / data.n)
             return visit(total, fill(feed, Batch(None if data.whole else rows)), shares)
 
         starts = np.pad(starts, (0, -len(starts) % width), constant_values=data.n)
@@ -41,9 +41,3 @@ def fold_over_data(
     if per_example or not rest:
         return over(total, starts, data.batch_size)
     return over(over(total, starts[:-1], data.batch_size), starts[-1:], rest)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _stretches(starts: Array, size: int, n: int) -> tuple[Array, Array]:
-    rows = jnp.minimum(starts, n - size)[:, None] + jnp.arange(size, dtype=jnp.int32)
-    return rows, (rows >= starts[:, None]) / n

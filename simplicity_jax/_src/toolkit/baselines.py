@@ -14,6 +14,7 @@ from simplicity_jax._src.core.checks import Scalar, check_count, check_positive,
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import vary_like
 from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.objective.cost import count
 from simplicity_jax._src.objective.data import Batch, fill, open_data
 from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.model import Weights, split_model
@@ -197,10 +198,13 @@ def _hessian_product(objective: Objective, vector: Weights, batch: Batch, shares
     def gradient(weights: Weights) -> Weights:
         return objective.gradient(weights, batch, shares)[1]
 
-    try:
+    def forward() -> Weights:
         return jax.jvp(gradient, (objective.origin,), (vector,))[1]
-    except TypeError:  # a custom_vjp has no forward mode; the Hessian is symmetric
+
+    # A custom_vjp, which leaves this primitive, has no forward mode. The Hessian is its own transpose.
+    if "custom_lin" in count(jax.make_jaxpr(forward)().jaxpr).primitives:
         return jax.vjp(gradient, objective.origin)[1](vector)[0]
+    return forward()
 
 
 def _unit(tree: Weights) -> Weights:

@@ -87,7 +87,8 @@ class Performer:
             return None
 
         def unstack(stacked: Answer) -> list[Answer]:
-            return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(requests))]
+            each = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(requests))]
+            return layout.constrain(each)
 
         def answer_next(stacked: Answer, row: tuple[Array, Array]) -> Answer:
             branches = [lambda i=i: question(i, unstack(stacked)) for i in range(len(requests))]

@@ -86,7 +86,7 @@ def choose_layout(
 ) -> Layout:
     weights, size = objective.origin, sum(w.size for w in objective.origin.values())
     work = max(size * objective.data.batch_size, cost.products)
-    backend = habits(placement.device, cost.convolves, work)
+    backend = habits(placement.device, "conv_general_dilated" in cost.primitives, work)
     chain_bytes = _COPIES_PER_CHAIN * sum(w.nbytes for w in weights.values()) + 4 * cost.values
     fitting = max(1, backend.memory // 2 // chain_bytes) if backend.vectorise else 1
     per_lane = math.ceil(num_chains / placement.num_lanes)

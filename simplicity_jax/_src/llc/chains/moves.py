@@ -103,17 +103,21 @@ def step(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple[
     position, state = sampler.step(key, *walker, local)
     moved = _typed_like(walker, Walker(local.masked(position, local.origin), state))
     readings = optax.tree.cast((local.excess, local.baseline.mean()), local.nbeta.dtype)
-    return moved, Log(local.evaluations, *readings)
+    return moved, Log(jnp.asarray(local.evaluations, float), *readings)
 
 
 def adapt(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple[Walker, Log]:
     state = sampler.adapt(key, *walker, local)
-    return _typed_like(walker, Walker(walker.position, state)), Log(local.evaluations)
+    return _typed_like(walker, Walker(walker.position, state)), Log(
+        jnp.asarray(local.evaluations, float)
+    )
 
 
 def inspect(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple[Walker, Log]:
     found = inspect_position(key, walker.position, local, sampler.scales(walker.state))
-    return walker, Log(local.evaluations, inspection=optax.tree.cast(found, local.nbeta.dtype))
+    return walker, Log(
+        jnp.asarray(local.evaluations, float), inspection=optax.tree.cast(found, local.nbeta.dtype)
+    )
 
 
 def observe(problem: Problem, position: Weights) -> Log:
