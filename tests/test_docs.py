@@ -1,17 +1,20 @@
 """The code in the README and the manual runs, and the manual is complete."""
 
 import doctest
+import importlib
 import pathlib
+import pkgutil
 import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import simplicity_jax as sj
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def run_page(name):
@@ -31,13 +34,13 @@ def test_readme(capsys):
 
 
 def test_effective_degree_page():
-    page = run_page("docs/effective-degree.md")
+    page = run_page("docs/guide/effective-degree.md")
     for name in ("result", "outward", "spherical", "on_text"):
         assert page[name].check().ed > 5 * page[name].stderr > 0
 
 
 def test_penalty_page_trains_both_models():
-    page = run_page("docs/penalty.md")
+    page = run_page("docs/guide/penalty.md")
     page["network"].eval()
     linen_outputs = jax.jit(page["probabilities"])(page["variables"], page["images"])
     for outputs in (linen_outputs, page["network"](page["images"])):
@@ -45,16 +48,16 @@ def test_penalty_page_trains_both_models():
 
 
 def test_own_sampler():
-    assert run_page("docs/llc.md")["result"].check().llc == pytest.approx(5, rel=0.1)
+    assert run_page("docs/guide/llc.md")["result"].check().llc == pytest.approx(5, rel=0.1)
 
 
 def test_choosing_gamma():
-    grid = run_page("docs/status.md")["grid"]
+    grid = run_page("docs/guide/status.md")["grid"]
     assert (np.diff(grid.llc, axis=0) < 0).all() and (np.diff(grid.llc, axis=1) > 0).all()
 
 
 def test_pmap_recipe():
-    page = run_page("docs/scale.md")
+    page = run_page("docs/guide/scale.md")
     assert page["results"].llc.shape == (jax.local_device_count(),)
     assert page["llc"] == pytest.approx(5, rel=0.1) and page["spread"].llc == pytest.approx(
         5, rel=0.1
@@ -63,30 +66,46 @@ def test_pmap_recipe():
 
 @pytest.mark.filterwarnings("ignore:This LLC is not reliable")
 def test_toolkit_page():
-    page = run_page("docs/toolkit.md")
+    page = run_page("docs/guide/toolkit.md")
     assert page["restored"].llc == page["full"].llc > page["head"].llc > 0
     np.testing.assert_allclose(np.diag(page["influences"]), -1, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "thing",
-    [
-        sj.influence,
-        sj.Tracker,
-        sj.dln.learning_coefficient,
-        sj.dln.jacobian_bound,
-        sj.dln.make_teacher,
-    ],
-)
-def test_docstring_examples(thing):
-    names = {"sj": sj, "jax": jax, "jnp": jax.numpy}
-    example = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__name__, None, None)
+MODULES = [
+    module.name for module in pkgutil.walk_packages(sj._src.__path__, "simplicity_jax._src.")
+]
+EXAMPLES = [
+    example
+    for name in MODULES
+    for example in doctest.DocTestFinder().find(
+        importlib.import_module(name),
+        globs={"sj": sj, "jax": jax, "jnp": jax.numpy, "optax": optax},
+    )
+    if example.examples
+]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name.split(".")[-1])
+def test_docstring_examples(example):
     outcome = doctest.DocTestRunner().run(example)
     assert outcome.attempted and not outcome.failed
 
 
+def test_imports_point_one_way():
+    order = ["core", "objective", "samplers", "llc", "degree", "dln", "toolkit", "cli"]
+    for path in ROOT.glob("simplicity_jax/_src/*/**/*.py"):
+        own = path.relative_to(ROOT).parts[2]
+        used = set(
+            re.findall(
+                r"(?:from|import) (?:simplicity_jax._src.|(?=benchmarks))(\w+)",
+                path.read_text("utf-8"),
+            )
+        )
+        assert used <= set(order[: order.index(own) + 1]) - ({"llc"} if own == "degree" else set())
+
+
 def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
     modules = (sj, sj.samplers, sj.dln, sj.baselines, sj.plot)
     assert not [name for module in modules for name in module.__all__ if name not in reference]
 

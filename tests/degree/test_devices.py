@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+
 from simplicity_jax.degree import effective_degree
 
 KEY = jax.random.key(0)

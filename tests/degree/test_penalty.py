@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.polynomial import chebyshev, legendre
+
 from simplicity_jax.degree import degree_penalty, sine_ramp
 
 KEY = jax.random.key(0)

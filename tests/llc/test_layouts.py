@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 
 import chex
 import jax
@@ -141,6 +142,14 @@ def test_a_long_direct_call_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(rounds, "tqdm", lambda **options: real(**options | {"delay": 0}))
     run_regression(progress=True)
     assert "/360" in capsys.readouterr().err
+
+
+def test_progress_shows_while_compiling(monkeypatch, capsys):
+    monkeypatch.setattr(rounds, "_BAR_DELAY", 1)
+    with rounds.progress_bar(10, shown=True):
+        timers = [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]
+        timers[-1].join()
+    assert "compiling" in capsys.readouterr().err
 
 
 def test_two_processes_resume_a_run_and_both_read_its_result(tmp_path):

@@ -30,7 +30,7 @@ def for_each(
         return jax.lax.scan(lambda carry, row: (body(carry, row), None), carry, rows)[0]
     leaves, structure = jax.tree.flatten(rows)
     for row in zip(*leaves, strict=True):
-        carry = body(carry, structure.unflatten(row))
+        carry = body(carry, jax.tree.unflatten(structure, row))
     return carry
 
 

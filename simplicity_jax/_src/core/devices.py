@@ -58,7 +58,8 @@ class Placement:
                 bits = put_leaf((), jax.random.key_data(leaf))
                 return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(leaf))
             leaf = jnp.asarray(leaf)  # hosts compare their values, which fails for a float64
-            spec = spec_of((weights or {}).get(getattr(path and path[-1], "key", None), leaf))
+            name = getattr(path[-1], "key", "") if path else ""
+            spec = spec_of((weights or {}).get(name, leaf))
             keep = _axes(spec) <= set(mesh.axis_names) - set(self.task_axes)
             return jax.device_put(leaf, NamedSharding(mesh, spec if keep else P()))
 

@@ -20,7 +20,7 @@ from simplicity_jax._src.dln.theory import check_widths, jacobian_bound, learnin
 FAMILIES = ("deepest", "smooth", "paper")
 _MAX_DRAWS = 20_000
 _MAX_STORED_BYTES = 2**27
-_INPUT_RANGE = 10.0
+INPUT_RANGE = 10.0
 
 Layers = Sequence[Float[Array, "in out"]]
 
@@ -162,7 +162,7 @@ def _examples(
     def example(index: Array) -> Array:
         row_key = jax.random.fold_in(key, index)
         return jax.random.uniform(
-            row_key, product.shape[:1], jnp.float32, -_INPUT_RANGE, _INPUT_RANGE
+            row_key, product.shape[:1], jnp.float32, -INPUT_RANGE, INPUT_RANGE
         )
 
     inputs = jax.vmap(example)(indices)

@@ -18,6 +18,7 @@ from simplicity_jax._src.core.checks import (
 from simplicity_jax._src.core.devices import Devices, Placement
 from simplicity_jax._src.core.keys import KeyWords, as_key
 from simplicity_jax._src.llc.chains.layout import Execution
+from simplicity_jax._src.llc.chains.moves import Static
 from simplicity_jax._src.llc.chains.schedule import Schedule
 from simplicity_jax._src.objective.data import Batch, Data, Feed, fill
 from simplicity_jax._src.objective.masks import select_weights
@@ -124,12 +125,30 @@ def _draw_two(words: KeyWords, data: Data) -> tuple[Batch, Batch]:
     return data.draw(as_key(words)), data.draw(jax.random.fold_in(as_key(words), 1))
 
 
+def as_arrays(
+    key: KeyWords,
+    sampler: Sampler,
+    watched: Observables,
+    quantity: tuple[Any, ...],
+    schedule: Schedule,
+    objective: Objective,
+    traced: bool,
+) -> tuple[Any, ...]:
+    """The first five, as arrays whose other values need no other program."""
+    dtype = jnp.result_type(*objective.origin.values())
+    quantity = tuple(jnp.asarray(x, dtype) if traced else dtype.type(x) for x in quantity)
+    steps = schedule.burn_in, schedule.num_steps
+    lengths = Static(steps) if sampler._needs_static_lengths else tuple(map(np.int32, steps))
+    shared = key, sampler, watched, quantity, lengths
+    return shared if traced else jax.device_put(shared)
+
+
 def check_draws(
     objective: Objective, watched: Observables, schedule: Schedule, chains: int
 ) -> None:
     for name, fn in watched.items():
         size = sum(x.size for x in jax.tree.leaves(_observe.eval_shape(objective, fn)))
-        sizes = {"num_chains": int(chains), "draws": len(schedule.draw_steps)}
+        sizes = {"num_chains": chains, "draws": len(schedule.draw_steps)}
         check_size(33, **sizes, **{f"the size of observables[{name!r}]": size})
 
 

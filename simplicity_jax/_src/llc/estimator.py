@@ -1,14 +1,11 @@
 """`estimate_llc`: from its arguments to a result."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax.core import FrozenDict
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -21,7 +18,7 @@ from simplicity_jax._src.llc.chains.checkpoint import Checkpointer
 from simplicity_jax._src.llc.chains.identity import identify
 from simplicity_jax._src.llc.chains.layout import choose_layout
 from simplicity_jax._src.llc.chains.loop import Run
-from simplicity_jax._src.llc.chains.moves import Problem, Static
+from simplicity_jax._src.llc.chains.moves import Problem
 from simplicity_jax._src.llc.chains.rounds import progress_bar, run_directly, run_traced
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.summary import summarize
@@ -118,6 +115,7 @@ def estimate_llc(
     key, sampler = check_key(key), arguments.read_sampler(sampler)
     watched = arguments.read_observables(observables)
     schedule = arguments.read_schedule(num_chains, num_steps, burn_in, thin, watched, sampler)
+    num_chains = int(num_chains)
     arithmetic = arguments.read_arithmetic(microbatches, compute_dtype, matmul_precision)
     check_choice("control_variates", control_variates, (None, True, False))
     if control_variates is None and not sampler.prefers_control_variates:
@@ -146,22 +144,16 @@ def estimate_llc(
     )
     arguments.check_draws(objective, watched, schedule, num_chains)
     cost, per_example = objective.survey(batches[0])
-    layout = choose_layout(objective, cost, placement, execution, int(num_chains), bool(watched))
-    settings = arguments.describe(sampler, objective, schedule, int(num_chains))
+    layout = choose_layout(objective, cost, placement, execution, num_chains, bool(watched))
+    settings = arguments.describe(sampler, objective, schedule, num_chains)
 
-    dtype = jnp.result_type(*objective.origin.values())
-    quantity = tuple(jnp.asarray(x, dtype) if traced else dtype.type(x) for x in quantity)
-    lengths = schedule.burn_in, schedule.num_steps
-    lengths = Static(lengths) if sampler._needs_static_lengths else tuple(map(np.int32, lengths))
-    shared = chain_key, sampler, watched, quantity, lengths
-    shared = placement.put(shared if traced else jax.device_put(shared))
-    inputs = shared, objective, batches
-    (chain_key, sampler, watched, quantity, lengths), objective, batches = (
-        vary_like(inputs, inputs) if traced else inputs
-    )
+    shared = arguments.as_arrays(chain_key, sampler, watched, quantity, schedule, objective, traced)
+    inputs = placement.put(shared), objective, batches
+    shared, objective, batches = vary_like(inputs, inputs) if traced else inputs
+    chain_key, sampler, watched, quantity, lengths = shared
 
     total = num_chains * schedule.num_steps
-    with contextlib.nullcontext() if traced else progress_bar(total, progress) as bar:
+    with progress_bar(total, progress and not traced) as bar:
         reference = None
         if checkpointer:
             identity = identify(chain_key, objective, batches[0], sampler, watched, *quantity)
@@ -177,11 +169,11 @@ def estimate_llc(
         target = Target(objective, placement.put(reference, objective.origin), *quantity)
         problem = Problem(chain_key, target, sampler, watched, lengths)
         if traced:
-            record = run_traced(problem, layout, schedule, int(num_chains))
+            record = run_traced(problem, layout, schedule, num_chains)
         else:
             objective.check_finite(reference.finite_loss, reference.finite_gradient)
             run = Run(problem, layout, schedule, feed)
-            record = run_directly(run, int(num_chains), checkpointer, bar)
+            record = run_directly(run, num_chains, checkpointer, bar)
     result = summarize(record, target, arguments.numbers(sampler), FrozenDict(settings))
     if not traced and not result.ok:
         warnings.warn(f"{UNRELIABLE} {result.message}", RuntimeWarning, stacklevel=3)

@@ -24,7 +24,7 @@ _MAX_INDEXED = 2**30  # so that index arithmetic stays within int32
 class Batch(NamedTuple):
     """Which examples to take. With nothing set, all of them."""
 
-    rows: Int[Array, "... batch"] | None = None
+    rows: Int[Array | np.ndarray, "... batch"] | None = None
     key: KeyWords | None = None
     examples: PyTree = None  # filled in by a feed
 
@@ -66,7 +66,7 @@ def draw_indices(key: PRNGKeyArray, n: int, size: int) -> Int[Array, " size"]:
         offset = (jax.random.bits(bulk_key(key), (size,), jnp.uint32) % n).astype(jnp.int32)
     else:
         offset = jax.random.randint(key, (size,), 0, n, jnp.int32)
-    return start.astype(np.int32) + jax.lax.div(remainder.astype(np.int32) + offset, np.int32(size))
+    return jax.lax.div(offset + remainder.astype(np.int32), np.int32(size)) + start.astype(np.int32)
 
 
 class Mapped(NamedTuple):

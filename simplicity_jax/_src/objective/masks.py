@@ -56,7 +56,7 @@ def select_weights(mask: Any, params: Any, most_idle: int = 0) -> dict[str, Any]
     return {name: chosen[name] for name in leaves if name in chosen and np.size(leaves[name].value)}
 
 
-def matching(pattern: str, leaves: dict[str, Leaf]) -> list[str]:
+def _matching(pattern: str, leaves: dict[str, Leaf]) -> list[str]:
     names = [name for name in leaves if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")]
     return [pattern] if pattern in leaves and not names else names
 
@@ -66,22 +66,24 @@ def _is_filter(part: Any) -> bool:
 
 
 def _filtered(part: Any, leaves: dict[str, Leaf]) -> dict[str, Any]:
+    found: dict[str, Any]
     if not isinstance(part, str):
         accepts = nnx.filterlib.to_predicate(part)
-        found: dict[str, Any] = {
+        found = {
             name: True
             for name, leaf in leaves.items()
             if accepts(leaf.path, leaf.value if leaf.variable is None else leaf.variable)
         }
-    elif not (found := dict.fromkeys(matching(part, leaves), True)) and (
-        stack := re.fullmatch(r"(.+)\[(\d+)\]", part)
-    ):
-        for name in matching(stack[1], leaves):
+    else:
+        found = dict.fromkeys(_matching(part, leaves), True)
+    if not found and (stack := re.fullmatch(r"(.+)\[(\d+)\]", str(part))):
+        for name in _matching(stack[1], leaves):
             shape, layer = np.shape(leaves[name].value), int(stack[2])
             if not shape or layer >= shape[0]:
                 raise ValueError(f"mask {part!r} is past the end of {name!r}, of shape {shape}.")
-            found[name] = np.zeros(shape, bool)
-            found[name][layer] = True
+            on = np.zeros(shape, bool)
+            on[layer] = True
+            found[name] = on
     if not found:
         raise ValueError(f"mask {part!r} matches no trainable weight. Choose from {_some(leaves)}.")
     return found

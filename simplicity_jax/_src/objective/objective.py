@@ -46,7 +46,7 @@ class Objective(struct.PyTreeNode):
     fn: jax.tree_util.Partial
     model: Model  # its weights and masks are packed
     data: Data
-    moving: Bool[Array, " array"]  # in the order of `model.array_names`
+    moving: Bool[ArrayLike, " array"]  # in the order of `model.array_names`
     packing: Packing = struct.field(pytree_node=False)
     arithmetic: Arithmetic = struct.field(pytree_node=False)
 

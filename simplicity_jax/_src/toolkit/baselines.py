@@ -201,7 +201,7 @@ def _hessian_product(objective: Objective, vector: Weights, batch: Batch, shares
     def forward() -> Weights:
         return jax.jvp(gradient, (objective.origin,), (vector,))[1]
 
-    # A custom_vjp, which leaves this primitive, has no forward mode. The Hessian is its own transpose.
+    # A custom_vjp, which leaves this primitive, has no forward mode. The Hessian is symmetric.
     if "custom_lin" in count(jax.make_jaxpr(forward)().jaxpr).primitives:
         return jax.vjp(gradient, objective.origin)[1](vector)[0]
     return forward()

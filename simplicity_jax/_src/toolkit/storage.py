@@ -43,7 +43,8 @@ def load(path: str | os.PathLike[str]) -> Result:
     with open(os.path.expanduser(path), "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            size = sum(_declared_bytes(archive.zip, entry) for entry in archive.zip.infolist())
+            entries = zipfile.ZipFile(file)
+            size = sum(_declared_bytes(entries, entry) for entry in entries.infolist())
             if size <= _MOST_BYTES:
                 header = json.loads(archive["header"].item())
                 if (version := header["format_version"]) in (1, FORMAT_VERSION):
@@ -73,8 +74,9 @@ def _encode(node: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     """The tree as JSON, with its arrays moved into `arrays`."""
     if node is None or (isinstance(node, str | int | float) and not isinstance(node, np.generic)):
         return {"value": node}
+    node = jax.random.key_data(node) if is_key(node) else node
     if isinstance(node, jax.Array | np.ndarray | np.generic):
-        node, name = jax.random.key_data(node) if is_key(node) else node, f"array_{len(arrays)}"
+        name = f"array_{len(arrays)}"
         arrays[name] = np.asarray(widen(node))  # NumPy's format has no bfloat16
         return {"array": name, "dtype": node.dtype.name}
     if type(node) in _CLASSES.values():

@@ -23,6 +23,7 @@ class Checkpointer:
 
     def __init__(self, directory: str | os.PathLike[str], every: float) -> None:
         self._folder, self._every, self._saved_at = Folder(directory), every, time.monotonic()
+        self._arrays: Any
         self._header, self._arrays = self._folder.newest() or ({}, None)
         if self._header.get("format_version") == 1:
             self._header = migration.upgrade_header(self._header)
@@ -45,7 +46,8 @@ class Checkpointer:
     def reference(self, origin: Weights) -> Reference | None:
         if not isinstance(self._arrays, dict):
             return None
-        every_field = Reference(*[origin if i == 5 else 0 for i in range(6)])
+        leaf: Any = 0
+        every_field = Reference(leaf, leaf, leaf, mean_loss=leaf, table=leaf, gradient=origin)
         found = jax.tree.map(self._arrays.get, _names(every_field, "reference"))
         return found if jax.tree.leaves(found.gradient) else found.replace(gradient=None)
 
@@ -95,7 +97,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def _rebuild(self, like: Chains, stored: Chains, step: int, count: int) -> Chains:
-        def rebuild(shape: Any, x: np.ndarray | None) -> Any:
+        def rebuild(shape: Any, x: Any) -> Any:
             if x is None:  # an empty array is not stored
                 return np.zeros((count, *shape.shape[1:]) if not shape.size else 0, shape.dtype)
             return (

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PyTree
 
@@ -132,13 +133,14 @@ def _play(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _list(move: Move, shared: Shared, walkers: Walker, tickets: Ticket) -> Static:
-    first = jax.tree.map(lambda x: x[0], (walkers, tickets))
-    return Static(tuple(request for _, request in _play(move, shared, *first, [])[1]))
+    walker, ticket = jax.tree.map(lambda x: x[0], (walkers, tickets))
+    return Static(tuple(request for _, request in _play(move, shared, walker, ticket, [])[1]))
 
 
-def _position(move: Move, *args: Any) -> Weights:
-    position = _play(move, *args)[1][len(args[-1])][0]
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), position, args[1].position)
+def _position(move: Move, shared: Shared, walker: Walker, ticket: Ticket, answers: Any) -> Weights:
+    """Where the first request that has no answer yet asks for a gradient."""
+    position, _ = _play(move, shared, walker, ticket, answers)[1][len(answers)]
+    return optax.tree.cast_like(position, walker.position)
 
 
 def _complete(move: Move, *args: Any) -> tuple[Walker, Log]:

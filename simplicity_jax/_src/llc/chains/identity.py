@@ -17,6 +17,8 @@ from simplicity_jax._src.samplers.base import Sampler
 from simplicity_jax._src.samplers.noise import draw_noise
 
 _REACHES = (0.0, 0.01, 0.1, 1.0)  # of the probes, per weight
+# By how much each rise from w* may differ between devices. Far out, a deep network is chaotic.
+_TOLERANCES = np.array([0, 1e-3, 3e-3, 5e-2])[:, None]
 
 
 def identify(
@@ -52,7 +54,7 @@ def differences(stored: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     old, new = np.array(stored["probes"]), np.array(identity["probes"])
     new = new[: len(old), : old.shape[1]]
     coarse = identity["compute_dtype"] or identity["matmul_precision"] != "highest"
-    rounding, share = (1e-2, 3e-2) if coarse else (1e-5, 1e-3)
+    rounding, share = 1e-2 if coarse else 1e-5, _TOLERANCES[: len(old)] * (10 if coarse else 1)
     with np.errstate(invalid="ignore"):
         # Rises from w* are compared, since a large constant would hide them.
         rise = np.nan_to_num(np.abs(old - old[0]))

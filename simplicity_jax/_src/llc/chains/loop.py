@@ -36,7 +36,7 @@ class Record(NamedTuple):
 class Chains(struct.PyTreeNode):
     """A round of chains, of which the first `count` are real and the rest fill it up."""
 
-    index: Int[Array, " chain"]
+    index: Int[Array | np.ndarray, " chain"]
     walkers: Walker | None  # None once finished
     record: Record
     step: int = struct.field(pytree_node=False)
@@ -57,7 +57,8 @@ class Run:
         problem, layout = self.problem, self.layout
         walkers = self._stepper.start(index) if layout.stepwise else _start(layout, problem, index)
         record = _blank_record(layout, self.schedule, problem)
-        return Chains(index, *vary_like((walkers, record), problem.key), step=0, count=count)
+        walkers, record = vary_like((walkers, record), problem.key)
+        return Chains(index, walkers, record, step=0, count=count)
 
     def advance(self, chains: Chains, steps: int) -> Chains:
         """Up to `steps` more steps. The chains that go in are used up."""

@@ -29,7 +29,7 @@ def read_chains(
 ) -> list[tuple[Chains, Chains, int, int]]:
     """For each round: its outline, its arrays, its step and how many of its chains are real."""
     identity, outline = header["identity"], ([finished.record] * header["rounds"], running)
-    records, last = jax.tree.structure(outline).unflatten(arrays)
+    records, last = jax.tree.unflatten(jax.tree.structure(outline), arrays)
     size, num_steps = len(last.index), identity["num_steps"]
     groups = [
         (

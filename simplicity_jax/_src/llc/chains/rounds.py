@@ -1,6 +1,9 @@
 """Running any number of chains, a round of `layout.round_size` at a time."""
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,6 +17,8 @@ from simplicity_jax._src.llc.chains.layout import Layout
 from simplicity_jax._src.llc.chains.loop import Chains, Record, Run
 from simplicity_jax._src.llc.chains.moves import Problem
 from simplicity_jax._src.llc.chains.schedule import Schedule
+
+_BAR_DELAY = 3  # seconds
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -53,10 +58,17 @@ def run_directly(run: Run, num_chains: int, checkpointer: Checkpointer | None, b
     return jax.tree.map(lambda *parts: np.concatenate(parts), *records)
 
 
-def progress_bar(total: int, shown: bool) -> tqdm:
+@contextlib.contextmanager
+def progress_bar(total: int, shown: bool) -> Iterator[tqdm]:
     hidden = not shown or jax.process_index() > 0
-    options = {"delay": 3, "mininterval": 1, "leave": False, "postfix": "compiling"}
-    return tqdm(total=total, desc="LLC", unit="step", disable=hidden, **options)
+    options = {"delay": _BAR_DELAY, "mininterval": 1, "leave": False, "postfix": "compiling"}
+    with tqdm(total=total, desc="LLC", unit="step", disable=hidden, **options) as bar:
+        # Nothing else updates the bar until the first steps have compiled.
+        (reveal := threading.Timer(_BAR_DELAY + 0.1, bar.update, [0])).start()
+        try:
+            yield bar
+        finally:
+            reveal.cancel()
 
 
 def _take_round(layout: Layout, stored: Chains) -> tuple[Chains, list[Chains]]:

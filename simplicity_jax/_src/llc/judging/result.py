@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from flax import struct
 from flax.core import FrozenDict
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.reporting import flat_metrics
@@ -16,12 +16,12 @@ from simplicity_jax._src.llc.judging.status import Diagnostics, Status
 class Census(struct.PyTreeNode):
     """Two facts about each array of `params`."""
 
-    moved: Bool[Array, " array"]
+    moved: Bool[ArrayLike, " array"]
     finite_gradient: Bool[Array, " array"]
     names: tuple[str, ...] = struct.field(pytree_node=False)
 
-    def where(self, flags: Bool[Array, "... array"]) -> tuple[str, ...]:
-        anywhere = np.reshape(flags, (-1, len(self.names))).any(0)
+    def where(self, flags: Bool[ArrayLike, "... array"]) -> tuple[str, ...]:
+        anywhere = np.reshape(flags, (-1, len(self.names))).sum(0)
         return tuple(name for name, flag in zip(self.names, anywhere, strict=True) if flag)
 
 
@@ -66,7 +66,7 @@ class LLCResult(struct.PyTreeNode):
     @property
     def moved(self) -> tuple[str, ...] | None:
         """The paths of the arrays that the chains moved; None in a file of format version 1."""
-        return self.census and self.census.where(self.census.moved)
+        return self.census.where(self.census.moved) if self.census else None
 
     @property
     def wbic(self) -> Scalar:
