@@ -69,7 +69,7 @@ class Case(NamedTuple):
         """The same code at a size that only shows whether it runs."""
         return self._replace(
             width=4, batch_size=4, num_steps=8, depth=1, n=16, tokens=4, vocabulary=8
-        )._replace(num_chains=min(self.num_chains, 4))
+        )
 
 
 def forward(weights: Weights, x: Float[Array, "batch ..."]) -> Float[Array, "batch out"]:

@@ -40,6 +40,8 @@ COLUMNS = {
     "default": "Default",
     "devinterp": "devinterp",
 }
+# Short runs are seldom ok, but only these statuses can change what a step costs.
+_BROKEN = ("DIVERGED", "NON_FINITE_LOSS", "NON_FINITE_GRADIENT")
 
 
 def measure(column: str, case: Case, repeats: int) -> cells.Cell:
@@ -54,7 +56,10 @@ def measure(column: str, case: Case, repeats: int) -> cells.Cell:
 def tables(results: Results) -> dict[str, Table]:
     def cell(row: Results, column: str, field: str, form: str, unit: float = 1) -> str:
         found = row["cells"].get(column, "not run")
-        return found if isinstance(found, str) else format(found[field] / unit, form)
+        if isinstance(found, str):
+            return found
+        broken = field == "step" and found.get("status") in _BROKEN
+        return format(found[field] / unit, form) + (f" ({found['status']})" if broken else "")
 
     def ratio(row: Results, above: str, below: str) -> str:
         pair = [row["cells"].get(column) for column in (above, below)]

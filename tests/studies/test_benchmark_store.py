@@ -16,7 +16,7 @@ from benchmarks.common.files import StudyError
 from benchmarks.common.store import Store, load_arrays, save_arrays
 from benchmarks.common.training import State, Training, train
 from benchmarks.studies import penalty_ppo
-from benchmarks.validation import dln, rescaling
+from benchmarks.validation import dln, real_data, rescaling, status
 from simplicity_jax._src.dln.suite import Trial
 
 
@@ -109,6 +109,29 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
     assert [len(found) for found in rows.values()] == [6, 8, 8, 9, 8, 7]
     assert rows["dln"][0][3:8] == [20, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
     assert [row[3] for row in rows["dln-time"][2:4]] == ["5 of 5", "0 of 5"]
+
+
+def test_status_counts_catches_and_passes(tmp_path, monkeypatch, capsys):
+    def runs(name, sampler, step_sizes, key):
+        kinds = [(0.01, "OK"), (np.nan, "DIVERGED") if sampler == "sgld" else (0.2, "OK")]
+        found = [{"step_size": 1, "error": e, "stderr": 0.01, "status": s} for e, s in kinds]
+        return found * (len(step_sizes) // 2)
+
+    monkeypatch.setattr(status, "runs", runs)
+    cli.main(["status", "--out", str(tmp_path)])
+    printed = capsys.readouterr().out
+    assert "| all | 924 | 66 of 462 (14%) | 462 of 462 (100%) |" in printed
+    assert "| all | 10.5% | 264 of 264 (100%) | 132 of 264 (50%) |" in printed
+
+
+def test_real_data_compares_with_nuts(tmp_path, monkeypatch, capsys):
+    def estimate(case, localization, run, seed):
+        llc, stderr = (10, 0.3) if run == "nuts" else (11, 0.4)
+        return {"llc": llc, "stderr": stderr, "status": "OK"}
+
+    monkeypatch.setattr(real_data, "estimate", estimate)
+    cli.main(["real-data", "--out", str(tmp_path)])
+    assert capsys.readouterr().out.count("| 10 ± 0.3 | 11 ± 0.4 | +10.0% (+2.0 s.e.) |") == 12
 
 
 def test_released_study_resumes(released, monkeypatch):
