@@ -35,7 +35,12 @@ def test_matrices_equal_nuts_also_under_jit():
         (inputs, inputs @ np.linalg.multi_dot(layers)),
         {"nbeta": 0.3, "localization": 4},
     )
-    options = {"sampler": sj.samplers.nuts(target_acceptance=0.95), "num_steps": 3000, "burn_in": 300, "num_chains": 2}
+    options = {
+        "sampler": sj.samplers.nuts(target_acceptance=0.95),
+        "num_steps": 3000,
+        "burn_in": 300,
+        "num_chains": 2,
+    }
     nuts = sj.estimate_llc(KEY, loss_fn, layers, data, **options, **quantity)
     found = jax.jit(lambda layers: sj.dln.exact_llc(KEY, layers, num_sweeps=800, **quantity))(
         layers

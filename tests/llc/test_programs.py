@@ -9,7 +9,9 @@ import pytest
 from problems import KEY, assert_same_chains, compilations, run_regression, unchecked
 
 import simplicity_jax as sj
+from simplicity_jax._src.core import devices
 from simplicity_jax._src.core.backend import Habits
+from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc.chains import layout, loop
 from simplicity_jax._src.objective import packing
 from simplicity_jax._src.samplers import preconditioner
@@ -70,12 +72,12 @@ def test_a_small_models_loop_serves_other_settings():
     assert {c["fun_name"] for c in compiled} <= {"jit(_blank_record)", "jit(_note)", "jit(_finish)"}
 
 
-def test_under_jit_loops_have_fixed_counts_and_share_their_gradients(monkeypatch):
+def test_under_jit_moves_share_their_gradients(monkeypatch):
     monkeypatch.setattr(layout, "_LARGE_PROGRAM", 0)
     loss_fn = marked_loss(calls := [])
     options = {"sampler": None, "batch_size": 24}
     traced = jax.jit(lambda p: run_regression(p, X, loss_fn, **options)).trace(PARAMS)
-    assert len(calls) == 1 and "while[" not in str(traced.jaxpr)
+    assert len(calls) == 1
     # Two look at w*; the others serve the steps, the sampler's probes and the inspections.
     assert copies(traced.lower().as_text()) == 5
     assert_same_chains(
@@ -101,17 +103,14 @@ def test_the_host_reads_nothing_while_chains_advance(monkeypatch, driver):
     assert not reads and len(calls) == {"scan": 3, "host": 40}[driver]
 
 
-def test_an_accelerators_loop_has_no_branch_per_step_and_the_same_chains(monkeypatch):
-    def branches():
-        program = jax.jit(lambda key: run_regression(key=key)).lower(KEY).as_text()
-        return program.count("stablehlo.case") + program.count("stablehlo.if")
-
-    on_cpu, before = run_regression(sampler=None), branches()
+def test_an_accelerators_loops_have_fixed_counts_and_give_the_same_chains(monkeypatch):
+    on_cpu = run_regression(sampler=None)
     monkeypatch.setattr(layout, "habits", lambda *_: ACCELERATOR)
     assert_same_chains(found := run_regression(sampler=None), on_cpu)
     np.testing.assert_array_equal(found.gradient_evaluations, on_cpu.gradient_evaluations)
-    if jax.default_backend() == "cpu":
-        assert branches() == before - 1
+    program = str(jax.make_jaxpr(lambda key: run_regression(key=key))(KEY))
+    # One branch skips an empty segment, and one its inspection. No step has any.
+    assert "while[" not in program and program.count(" cond[") == 2
 
 
 def test_a_run_advances_in_any_pieces(monkeypatch):
@@ -150,3 +149,19 @@ def test_a_samplers_own_loop_runs_under_either_driver():
     options = {"sampler": Leapfrog(), "num_steps": 10}
     assert_same_chains(found := run_regression(driver="host", **options), run_regression(**options))
     assert np.abs(found.trace[:, -1]).min() > 0.1
+
+
+@pytest.mark.parametrize("driver", ["scan", "host"])
+def test_only_programs_that_run_alone_exchange_data_between_devices(monkeypatch, driver):
+    """Queued behind others, such a program can deadlock on CPU."""
+    call, texts = devices.Placement.call, {}
+
+    def watched(placement, program, *args, mixes_tasks=False):
+        if hasattr(program, "lower") and not mixes_tasks and not is_traced(args):
+            name = program, *(x for x in args[:1] if type(x) is tuple)
+            texts[name] = texts.get(name) or program.lower(*args).compile().as_text()
+        return call(placement, program, *args, mixes_tasks=mixes_tasks)
+
+    monkeypatch.setattr(devices.Placement, "call", watched)
+    run_regression(sampler=None, devices=jax.devices()[:2], driver=driver)
+    assert len(texts) > 2 and not re.search("all-gather|all-reduce", "".join(texts.values()))

@@ -27,8 +27,18 @@ def habits(device: Any, convolves: bool, work: int) -> Habits:
         # Inside a loop, convolutions run on kernels that are many times slower.
         return Habits(not convolves and work <= _CPU_VECTORISED_WORK, convolves, False, memory)
     # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
-    # A branch has the host read its condition from the device.
+    # A branch, or a loop of unknown length, has the host read its condition from the device.
     return Habits(not convolves, False, work < _ACCELERATOR_SHORT_STEP, memory)
+
+
+def run_alone(program: Callable[..., Any], *args: Any) -> Any:
+    """For a program in which devices exchange data.
+
+    CPU devices share a few threads. One that waits for another can deadlock with queued programs.
+    """
+    if jax.default_backend() != "cpu":
+        return program(*args)
+    return jax.block_until_ready(program(*jax.block_until_ready(args)))
 
 
 def map_tasks(fn: Callable[[Any, Any], Any], shared: Any, tasks: Any) -> Any:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.backend import map_tasks
+from simplicity_jax._src.core.backend import map_tasks, run_alone
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import is_key
 
@@ -77,6 +77,11 @@ class Placement:
         return jax.shard_map(
             lane, mesh=self.mesh, in_specs=(P(), tasks), out_specs=tasks, check_vma=False
         )
+
+    def call(self, program: Callable[..., Any], *args: Any, mixes_tasks: bool = False) -> Any:
+        """`program(*args)`. Devices exchange data in it if it `mixes_tasks` or shards a model."""
+        exchanges = self.shards_model or (mixes_tasks and self.num_lanes > 1)
+        return run_alone(program, *args) if exchanges and not is_traced(args) else program(*args)
 
     def task_sharding(self, spec: P) -> NamedSharding:
         """The sharding of an array with a leading task axis and `spec` for the others."""

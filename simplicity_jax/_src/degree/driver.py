@@ -84,7 +84,7 @@ def run_from_host(
             slices = [
                 _evaluate(placement, network, ends, part) for part in layout.split_nodes(nodes)
             ]
-            fitted = _fit_batches(placement, fit, nodes, slices)
+            fitted = placement.call(_fit_batches, placement, fit, nodes, slices, mixes_tasks=True)
             if rounds:
                 # Staying one round ahead keeps the devices busy and the queue's memory bounded.
                 rounds[-1] = jax.device_get(rounds[-1])

@@ -50,8 +50,11 @@ def prepare_reference(
     def zeros(like: PyTree) -> PyTree:
         return vary_like(optax.tree.zeros_like(like), nbeta)
 
+    mixing = functools.partial(layout.placement.call, mixes_tasks=True)
+
     def probe(found: tuple[Any, Weights], row: tuple[Any, Batch]) -> tuple[Losses, Weights]:
-        return _subtract(found[1], evaluate(layout, objective, positions, layout.constrain(row[1])))
+        batch = layout.constrain(row[1])
+        return mixing(_subtract, found[1], evaluate(layout, objective, positions, batch))
 
     # The gradient on the first batch, less that on the second if their noise is to be judged.
     chosen = batches[::-1] if testing else batches[:1]
@@ -72,7 +75,8 @@ def prepare_reference(
                 losses, gradient = evaluate(layout, objective, positions, placed, shares)
             else:
                 losses = layout.apply((_losses,), objective, placed)
-            return _add(total, batch.rows, shares, losses, gradient if with_gradient else None)
+            gradient = gradient if with_gradient else None
+            return mixing(_add, total, batch.rows, shares, losses, gradient)
 
         table = np.broadcast_to(np.zeros((), losses.dtype), data.n)
         total = zeros((table, objective.origin if with_gradient else None))

@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     width: int  # chains vectorised on each lane
     stepwise: bool  # the host calls one program for every gradient, and others in between
     large_program: bool
-    idle_by_select: bool  # a loop's spare steps are computed and dropped, not branched around
+    fixed_count: bool  # a loop always takes BLOCK steps, and drops those that it does not need
     page: int  # segments in one compiled call
     stride: int  # steps between looks at the clock
     weight_specs: tuple[tuple[str, tuple[int, ...], PartitionSpec], ...]
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
         With `own`, the first of `each` is updated in place.
         """
-        return (_apply_in_place if own else _apply)(call, self, shared, *each)
+        return self.placement.call(_apply_in_place if own else _apply, call, self, shared, *each)
 
     def constrain(self, chains: PyTree) -> PyTree:
         """Shard whatever has a weight's name and shape as that weight is sharded."""

@@ -69,7 +69,8 @@ class Run:
                 page = Segment(*(field[0] for field in page))
                 walkers, logs = self._stepper.run(chains.index, carry[0], page)
             else:
-                walkers, logs = _run_page(layout, self.problem, chains.index, carry[0], page)
+                given = layout, self.problem, chains.index, carry[0], page
+                walkers, logs = layout.placement.call(_run_page, *given)
             return walkers, _note(layout, carry[1], page, logs)
 
         pages = self.schedule.pages(chains.step, stop, 1 if layout.stepwise else BLOCK, layout.page)
@@ -79,7 +80,8 @@ class Run:
 
     def finish(self, chains: Chains) -> Chains:
         assert chains.walkers is not None
-        record = _finish(self.layout, self.problem.sampler, chains.walkers.state, chains.record)
+        given = self.layout, self.problem.sampler, chains.walkers.state, chains.record
+        record = self.layout.placement.call(_finish, *given, mixes_tasks=True)
         return chains.replace(walkers=None, record=record)
 
     def outline(self) -> tuple[Chains, Chains]:
@@ -115,8 +117,8 @@ class _Stepper:
         problem, layout, logs = self._problem, self._layout, []
         before, steps, after = self._tickets(index, segment, moves.ADAPT)
 
-        def if_due(due: Any, act: Any) -> Walker:
-            moved, log = self._if(due, act, walkers)
+        def if_due(due: Any, act: Any, *changed: str) -> Walker:
+            moved, log = self._if(due, act, walkers, changed)
             logs.append(log)
             return moved
 
@@ -126,36 +128,62 @@ class _Stepper:
         if problem.observables:
             walkers = if_due(segment.draw != NO_SLOT, observe)
         if problem.sampler.adapts:
-            walkers = if_due(segment.adapt != 0, self._move(moves.adapt, segment.start, before))
-        walkers = if_due(segment.start < segment.stop, lambda w: self._steps(w, segment, steps))
+            adapt = self._move(moves.adapt, segment.start, before)
+            walkers = if_due(segment.adapt != 0, adapt, "state")
+        if layout.stepwise:
+            walkers = if_due(True, self._move(moves.step, segment.start, steps))
+        elif layout.fixed_count:
+            block = functools.partial(self._whole_block, segment, steps)
+            walkers = if_due(segment.start < segment.stop, block, *Walker._fields)
+        else:
+            walkers, log = self._part_of_block(segment, steps, walkers)
+            logs.append(log)
         inspect = self._move(moves.inspect, segment.stop, after)
         return if_due(segment.inspection != NO_SLOT, inspect), logs
 
-    def _steps(self, walkers: Walker, segment: Segment, tickets: Ticket) -> tuple[Walker, Log]:
-        if self._layout.stepwise:
-            return self._move(moves.step, segment.start, tickets)(walkers)
+    def _whole_block(self, segment: Segment, tickets: Ticket, walkers: Walker) -> Any:
+        """Steps past the segment's end are computed and dropped."""
 
-        def take(walkers: Walker, row: tuple[Array, Ticket]) -> tuple[Walker, Log]:
-            step = self._move(moves.step, *row)
-            if not self._layout.idle_by_select:
-                return self._if(row[0] < segment.stop, step, walkers)
-            moved, log = step(walkers)
-            return optax.tree.where(row[0] < segment.stop, moved, walkers), log
+        def take(walkers: Walker, i: Array) -> tuple[Walker, Log]:
+            moved, log = self._step(segment, tickets, i, walkers)
+            return optax.tree.where(segment.start + i < segment.stop, moved, walkers), log
 
-        steps = segment.start + np.arange(BLOCK, dtype=np.int32)
-        return jax.lax.scan(
-            take, walkers, (steps, jax.tree.map(lambda x: x.swapaxes(0, 1), tickets))
-        )
+        return jax.lax.scan(take, walkers, np.arange(BLOCK, dtype=np.int32))
+
+    def _part_of_block(self, segment: Segment, tickets: Ticket, walkers: Walker) -> Any:
+        step = jax.jit(functools.partial(self._step, segment, tickets))  # traced once
+
+        def take(i: Array, carry: tuple[Walker, Log]) -> tuple[Walker, Log]:
+            moved, log = vary_like(step(i, carry[0]), walkers)
+            return moved, jax.tree.map(lambda rows, x: rows.at[i].set(x), carry[1], log)
+
+        one = step.eval_shape(segment.start, walkers)[1]
+        blank = jax.tree.map(lambda x: jnp.zeros((BLOCK, *x.shape), x.dtype), one)
+        count = segment.stop - segment.start
+        return jax.lax.fori_loop(0 * count, count, take, (walkers, vary_like(blank, walkers)))
+
+    def _step(self, segment: Segment, tickets: Ticket, i: Array, walkers: Walker) -> Any:
+        ticket = jax.tree.map(lambda x: x[:, i], tickets)
+        return self._move(moves.step, segment.start + i, ticket)(walkers)
 
     def _move(self, move: moves.Move, step: Any, tickets: Ticket) -> Any:
         return lambda walkers: self._perform(move, step, walkers, self._fed(tickets, step))
 
-    def _if(self, due: Any, act: Any, walkers: Walker) -> tuple[Walker, Log]:
+    def _if(self, due: Any, act: Any, walkers: Walker, changed: tuple[str, ...]) -> Any:
         if self._layout.stepwise:
             return act(walkers) if due else (walkers, Log())
-        act = jax.jit(act)  # traced once, for its shapes and for its branch
-        blank = vary_like(zeros_of(act, walkers)[1], walkers)
-        return when(due, lambda: vary_like(act(walkers), walkers), lambda: (walkers, blank))
+
+        def fields(walkers: Walker) -> dict[str, PyTree]:  # a branch copies all that it returns
+            return {name: getattr(walkers, name) for name in changed}
+
+        @jax.jit  # traced once, for its shapes and for its branch
+        def branch(walkers: Walker) -> tuple[dict[str, PyTree], Log]:
+            moved, log = act(walkers)
+            return fields(moved), log
+
+        idle = fields(walkers), vary_like(zeros_of(branch, walkers)[1], walkers)
+        new, log = when(due, lambda: vary_like(branch(walkers), walkers), lambda: idle)
+        return walkers._replace(**new), log
 
     def _tickets(self, index: Any, segment: Segment, stream: int) -> tuple[Ticket, Ticket, Ticket]:
         call = moves.draw_tickets, 1 if self._layout.stepwise else BLOCK
@@ -165,7 +193,8 @@ class _Stepper:
     def _fed(self, tickets: Ticket, step: Any) -> Ticket:
         if (feed := self._feed) is None:
             return tickets
-        batches = self._layout.placement.gather(tickets.batches)
+        placement = self._layout.placement
+        batches = placement.call(placement.gather, tickets.batches, mixes_tasks=True)
         filled = (feed.fill(batch, int(step) + i) for i, batch in enumerate(batches))
         return tickets._replace(batches=tuple(filled))
 
