@@ -13,6 +13,7 @@ COMMANDS = {
     "real-data": "validation.real_data",
     "rescaling": "validation.rescaling",
     "status": "validation.status",
+    "hard": "validation.hard",
     "influence": "validation.influence",
     "precision": "validation.precision",
     "agreement": "validation.agreement",

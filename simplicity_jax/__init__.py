@@ -16,6 +16,7 @@ from simplicity_jax._src.llc.analyses.volume import volume_llc
 from simplicity_jax._src.llc.estimator import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.toolkit.quadratic import quadratic_llc
 from simplicity_jax._src.toolkit.storage import load, save, to_xarray
 from simplicity_jax._src.toolkit.tracking import Tracker, compare
 
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "numpyro_llc",
     "plot",
+    "quadratic_llc",
     "samplers",
     "save",
     "sine_ramp",

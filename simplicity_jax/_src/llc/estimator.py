@@ -20,6 +20,7 @@ from simplicity_jax._src.llc.chains.layout import choose_layout
 from simplicity_jax._src.llc.chains.loop import Run
 from simplicity_jax._src.llc.chains.moves import Problem
 from simplicity_jax._src.llc.chains.rounds import progress_bar, run_directly, run_traced
+from simplicity_jax._src.llc.curvature import count_directions
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.summary import summarize
 from simplicity_jax._src.llc.reference import Look, prepare_reference
@@ -163,7 +164,8 @@ def estimate_llc(
             reference = checkpointer.reference(objective.origin)
         if reference is None:
             share = objective.data.n / (total * objective.data.batch_size)
-            look = Look(per_example, share, control_variates, traced)
+            directions = 0 if first_order else count_directions(objective, schedule.num_steps)
+            look = Look(per_example, share, control_variates, directions, sampler._softens, traced)
             prepare = _prepare_compiled if traced else prepare_reference
             reference = prepare(look, layout, feed, objective, batches, *quantity)
         target = Target(objective, placement.put(reference, objective.origin), *quantity)

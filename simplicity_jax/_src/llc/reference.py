@@ -14,6 +14,7 @@ from simplicity_jax._src.core.control import for_each, when, zeros_of
 from simplicity_jax._src.core.devices import vary_like
 from simplicity_jax._src.llc.chains.evaluations import evaluate, origins
 from simplicity_jax._src.llc.chains.layout import Layout
+from simplicity_jax._src.llc.curvature import add_curvature
 from simplicity_jax._src.llc.target import Reference
 from simplicity_jax._src.objective.data import Batch, Feed
 from simplicity_jax._src.objective.model import Weights
@@ -27,6 +28,8 @@ class Look(NamedTuple):
     per_example: bool  # whether loss_fn gives each example's loss
     share_of_run: float  # the examples of one pass, over those that the chains will see
     control_variates: bool | None  # None: where they are affordable and change anything
+    directions: int  # how many of the stiffest to find
+    for_mass: bool  # whether the sampler can use them
     traced: bool
 
 
@@ -36,10 +39,25 @@ def prepare_reference(
     feed: Feed,
     objective: Objective,
     batches: tuple[Batch, Batch],
+    *quantity: Scalar,
+) -> Reference:
+    """Every gradient is taken in the shape of a round of chains, whose program it shares."""
+    reference = _losses_and_gradient(look, layout, feed, objective, batches, *quantity)
+    if not look.directions:
+        return reference
+    given = look.directions, look.for_mass, layout, objective, batches[0]
+    return add_curvature(reference, *given, *quantity)
+
+
+def _losses_and_gradient(
+    look: Look,
+    layout: Layout,
+    feed: Feed,
+    objective: Objective,
+    batches: tuple[Batch, Batch],
     nbeta: Scalar,
     localization: Scalar,
 ) -> Reference:
-    """Every gradient is taken in the shape of a round of chains, whose program it shares."""
     data, width = objective.data, layout.round_size
     if look.control_variates and not data.indexed:
         raise ValueError("control_variates needs data as arrays, to pass over it exactly once.")

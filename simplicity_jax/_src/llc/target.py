@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
@@ -16,6 +15,7 @@ from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.objective import Losses, Objective
 from simplicity_jax._src.objective.packing import PACKED
+from simplicity_jax._src.samplers.stiffness import Stiffness
 
 # (position, which batch, whether the answer is needed) to the losses and their gradient.
 Ask = Callable[[Weights, int, Any], tuple[Losses, Weights]]
@@ -33,6 +33,8 @@ class Reference(struct.PyTreeNode):
     # Under a transformation, whether to use those two is known only at run time.
     use_table: Bool[Array, ""] | None = None
     use_gradient: Bool[Array, ""] | None = None
+    quadratic_bound: Scalar | None = None  # below the LLC that the Hessian alone would give
+    stiffness: Stiffness | None = None
 
 
 class Target(struct.PyTreeNode):
@@ -59,7 +61,8 @@ class LocalView:
         self.nbeta, self.localization = target.nbeta, target.localization
         self.origin, self.dimension = objective.origin, objective.model.dimension
         self.parts: Mapping[str, Sequence[int]] = {PACKED: objective.packing.sizes}
-        self.resolution = float(jnp.finfo(objective.arithmetic.compute_dtype or jnp.float32).eps)
+        self.resolution, self.stiffness = objective.resolution, reference.stiffness
+        self.exact = objective.data.whole
         self.masked = objective.model.masked
         self.evaluations: Any = 0.0
         self._objective, self._reference, self._position = objective, reference, position
@@ -70,8 +73,12 @@ class LocalView:
         self.baseline = self._losses_at_origin()
 
     @functools.cached_property
-    def _here(self) -> tuple[Scalar, Weights]:
-        return self.evaluate(self._position)
+    def _here(self) -> tuple[Scalar, Weights, Losses]:
+        return self._corrected(self._position, 0)
+
+    @property
+    def losses(self) -> Losses:
+        return self._here[2]
 
     @property
     def excess(self) -> Scalar:
@@ -102,13 +109,7 @@ class LocalView:
 
     def evaluate(self, position: Weights, batch: int = 0) -> tuple[Scalar, Weights]:
         """nbeta (L - L(w*)) on batch 0, and grad L, both less the batch's own error at w*."""
-        losses, gradient = self._raw(position, batch)
-        difference = (losses - self.baseline).mean()
-        if self._corrects is not False:
-            error = optax.tree.sub(self._anchor(batch)[1], self._reference.gradient)
-            difference -= self.inner(error, self.offset(position, self.origin))
-            gradient = optax.tree.sub(gradient, error)
-        return self.nbeta * difference, gradient
+        return self._corrected(position, batch)[:2]
 
     def inner(self, first: Weights, second: Weights) -> Scalar:
         return optax.tree.sum(self.masked(optax.tree.mul(first, second)))
@@ -121,6 +122,15 @@ class LocalView:
         return jax.tree.map(
             lambda g, d: self.nbeta * g + self.localization * d, loss_gradient, offset
         )
+
+    def _corrected(self, position: Weights, batch: int) -> tuple[Scalar, Weights, Losses]:
+        losses, gradient = self._raw(position, batch)
+        difference = (losses - self.baseline).mean()
+        if self._corrects is not False:
+            error = optax.tree.sub(self._anchor(batch)[1], self._reference.gradient)
+            difference -= self.inner(error, self.offset(position, self.origin))
+            gradient = optax.tree.sub(gradient, error)
+        return self.nbeta * difference, gradient, losses
 
     def _raw(self, position: Weights, batch: int, needed: Any = True) -> tuple[Losses, Weights]:
         if batch not in range(len(self._batches)):

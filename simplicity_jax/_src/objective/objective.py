@@ -54,6 +54,15 @@ class Objective(struct.PyTreeNode):
     def origin(self) -> Weights:
         return self.model.weights
 
+    @property
+    def resolution(self) -> float:
+        """Machine epsilon of the coarsest dtype that the loss takes a weight in."""
+        given = self.arithmetic.compute_dtype
+        dtypes = (
+            [given] if given else [*self.packing.dtypes, *(w.dtype for w in self.origin.values())]
+        )
+        return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+
     def losses(self, weights: Weights, batch: Batch) -> Losses:
         return self._in_parts(lambda part: (_losses(self, weights, part[0]), {}), batch, None)[0]
 

@@ -1,5 +1,6 @@
 """The default sampler: preconditioned underdamped Langevin dynamics that tunes itself."""
 
+import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -9,7 +10,9 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from simplicity_jax._src.core.checks import Scalar, check_positive
 from simplicity_jax._src.objective.model import Weights
-from simplicity_jax._src.samplers.base import Local, Sampler, StepScales
+from simplicity_jax._src.samplers.base import FullLocal as Local
+from simplicity_jax._src.samplers.base import Sampler, StepScales
+from simplicity_jax._src.samplers.metropolis import adjusted_step
 from simplicity_jax._src.samplers.momentum import baoab, baoab_mobility
 from simplicity_jax._src.samplers.noise import draw_noise
 from simplicity_jax._src.samplers.preconditioner import (
@@ -24,6 +27,12 @@ _FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what 
 _EARLY_HEAT = 0.3
 _HEAT_GROWS_FROM = 500
 _MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
+# Released at once, a chain can freeze into a narrow branch of a singular minimum. So the
+# localization starts this much stronger, and has its true value from this share of burn-in on.
+_FIRST_GRIP, _RELEASED_AT = 300.0, 0.5
+_MOST_ADJUSTED = 8  # weights; with more, Metropolis's test would force smaller steps
+_FEW_WEIGHTS = 1024  # with fewer, curvature can soar between two probes
+_HARDEST_KICK = 4.0  # in thermal momenta
 
 
 class Tuning(NamedTuple):
@@ -43,6 +52,7 @@ class AdaptiveState(NamedTuple):
     moments: Factors  # mean squares of the gradient
     scale: Factors  # M^(-1/2)
     tuning: Tuning
+    softness: Scalar | None  # the curvature that `local.stiffness` is brought down to
 
 
 class Adaptive(Sampler):
@@ -52,6 +62,7 @@ class Adaptive(Sampler):
     adapts: ClassVar[bool] = True
     prefers_control_variates: ClassVar[bool] = True
     _needs_static_lengths: ClassVar[bool] = False
+    _softens: ClassVar[bool] = True
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> AdaptiveState:
         zero = jnp.zeros((), jnp.result_type(*position.values()))
@@ -62,24 +73,32 @@ class Adaptive(Sampler):
             constant_factors(position, _lightest_mass(local)),
             constant_factors(position, 1.0),
             tuning,
+            local.stiffness and zero + local.stiffness.rest,
         )
 
     def step(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
     ) -> tuple[Weights, AdaptiveState]:
-        tuning = state.tuning
-        noise = draw_noise(key, position, "auto")
-        sizes = optax.tree.scale(tuning.time_step, expand(state.scale))
-        retention = jnp.exp(-tuning.friction)
-        moved = baoab(
-            position,
+        if _is_adjusted(local):
+            return self._adjusted_step(key, position, state, local)
+        tuning, scale = state.tuning, expand(state.scale)
+        force = self._force(state, local, position, local.gradient)
+        if sum(w.size for w in position.values()) < _FEW_WEIGHTS:
+            kick = tuning.time_step * optax.tree.norm(optax.tree.mul(scale, force), ord="inf")
+            cut = jnp.where(kick > _HARDEST_KICK, _HARDEST_KICK / 2 / kick, 1).astype(kick.dtype)
+            tuning = tuning._replace(
+                time_step=tuning.time_step * cut, cooling=tuning.cooling * cut**2
+            )
+        noise, retention = draw_noise(key, position, "auto"), jnp.exp(-tuning.friction)
+        move, momentum = baoab(
             state.momentum,
-            local.gradient,
+            force,
             noise,
-            sizes,
+            optax.tree.scale(tuning.time_step, scale),
             retention,
             jnp.sqrt((1 - retention**2) * (1 - tuning.cooling)),
         )
+        moved = optax.tree.add(position, self._soften(state, local, move)), momentum
         tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
 
         # At equilibrium the trace is about dimension / 2 at most.
@@ -96,23 +115,44 @@ class Adaptive(Sampler):
         )
         return position, state._replace(momentum=momentum, tuning=tuning)
 
+    def _adjusted_step(
+        self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
+    ) -> tuple[Weights, AdaptiveState]:
+        def potential(at: Weights) -> tuple[Scalar, Weights]:
+            excess, slope = (
+                (local.excess, local.loss_gradient) if at is position else local.evaluate(at)
+            )
+            offset = local.offset(at, local.origin)
+            prior = (local.localization + _grip(local)) / 2 * local.inner(offset, offset)
+            return excess + prior, self._force(state, local, at, local.with_prior(at, slope))
+
+        tuning, soften = state.tuning, functools.partial(self._soften, state, local)
+        sizes = optax.tree.scale(tuning.time_step, expand(state.scale))
+        moved, momentum = adjusted_step(
+            key, (position, state.momentum), potential, soften, sizes, jnp.exp(-tuning.friction)
+        )
+        tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
+        return moved, state._replace(momentum=momentum, tuning=tuning)
+
     def adapt(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
     ) -> AdaptiveState:
         def norm(tree: Weights) -> Scalar:
             return jnp.sqrt(local.inner(tree, tree))
 
-        gradient = local.gradient
+        gradient = self._force(state, local, position, local.gradient)
         learning = (local.step < _MASS_FIXED_AT * local.burn_in) & jnp.isfinite(norm(gradient))
         moments = update_moments(state.moments, gradient, _lightest_mass(local))
         moments = optax.tree.where(learning, moments, state.moments)
         factors = inverse_root_mass(moments, local.parts)
         scale = expand(factors)
 
-        def change(other: Weights) -> Weights:
-            return jax.tree.map(lambda s, a, b: s * (a - b), scale, other, gradient)
+        def change(at: Weights, batch: int) -> Weights:
+            return optax.tree.sub(
+                self._force(state, local, at, local.gradient_at(at, batch)), gradient
+            )
 
-        noise = norm(change(local.gradient_at(position, batch=1))) ** 2 / 2
+        noise = norm(optax.tree.mul(scale, change(position, batch=1))) ** 2 / 2
 
         # One power iteration. A finite difference needs no second derivative and feels kinks.
         # The momentum mixed in holds whatever mode has begun to grow.
@@ -120,15 +160,22 @@ class Adaptive(Sampler):
         size = norm(optax.tree.div(position, scale))
         above_rounding = max(1e-4, 4 * local.resolution) * size
         reach = jnp.maximum(jnp.maximum(2 * state.tuning.time_step, above_rounding), 1e-6)
-        nearby = jax.tree.map(lambda w, s, v: w + reach * s * v, position, scale, direction)
-        response = change(local.gradient_at(nearby))
+        push = optax.tree.scale(reach, optax.tree.mul(scale, direction))
+        softened = self._soften(state, local, push)
+        pull = change(optax.tree.add(position, softened), batch=0)
+        response = optax.tree.mul(scale, pull)
         strength = norm(response)
         curvature = strength / (reach * norm(direction))
 
-        offset = optax.tree.div(local.offset(position, local.origin), scale)
-        spread = norm(offset) / jnp.sqrt(local.dimension)
+        offset = self._soften(state, local, local.offset(position, local.origin), -0.5)
+        spread = norm(optax.tree.div(offset, scale)) / jnp.sqrt(local.dimension)
         tuning = self._retune(state.tuning, curvature, noise, spread, local)
         usable = jnp.isfinite(curvature + noise)
+        if (softness := state.softness) is not None:
+            # Softer than the stiffest of the other directions would only slow these down.
+            others = norm(pull) / norm(push) * (norm(softened) / norm(push)) ** 2
+            wanted = jnp.clip(others / 2, softness / 2, 4 * softness).clip(_lightest_mass(local))
+            softness = jnp.where(learning & usable, wanted, softness)
         return AdaptiveState(
             state.momentum,
             optax.tree.where(
@@ -137,13 +184,29 @@ class Adaptive(Sampler):
             moments,
             factors,
             optax.tree.where(usable, tuning, state.tuning),
+            softness,
         )
+
+    def _force(self, state: AdaptiveState, local: Local, at: Weights, gradient: Weights) -> Weights:
+        offset = local.offset(at, local.origin)
+        return self._soften(state, local, optax.tree.add_scale(gradient, _grip(local), offset))
+
+    def _soften(
+        self, state: AdaptiveState, local: Local, tree: Weights, power: float = 0.5
+    ) -> Weights:
+        if local.stiffness is None or state.softness is None:
+            return tree
+        return local.stiffness.soften(tree, state.softness, power)
 
     def _retune(
         self, old: Tuning, curvature: Scalar, noise: Scalar, spread: Scalar, local: Local
     ) -> Tuning:
         first, early = local.step == 0, local.step <= _FIRST_STEPS
         tuning = local.step < jnp.maximum(local.burn_in, _FIRST_STEPS)
+        if adjusted := _is_adjusted(local):
+            # A step that followed the curvature would hold the chain wherever that is high.
+            usual = (0.95 * old.curvature**0.5 + 0.05 * curvature**0.5) ** 2
+            curvature = jnp.where(early, curvature, usual)
         noise = jnp.where(early | (old.noise == 0), noise, 0.85 * old.noise + 0.15 * noise)
         level = jnp.maximum(jnp.abs(jnp.where(early, local.excess, old.level)), 0.5)
 
@@ -163,7 +226,9 @@ class Adaptive(Sampler):
         final = jnp.minimum(final, _EARLY_HEAT)
         heat = final * (_EARLY_HEAT / final) ** jnp.clip(3 - 3 * progress, 0, 1)
         cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
-        stable = self.step_size / jnp.maximum(curvature, 1e-12)
+        # Once tuned, the step is left alone unless the curvature has doubled.
+        boldest = jnp.where(tuning, self.step_size, jnp.clip(2 * self.step_size, max=2))
+        stable = jnp.maximum(boldest, self.step_size) / jnp.maximum(curvature, 1e-12)
         wanted = jnp.sqrt(jnp.minimum(stable, cool))
 
         # After burn-in the step may only shrink, so the adaptation dies out.
@@ -172,6 +237,8 @@ class Adaptive(Sampler):
         highest = jnp.minimum(growth * old.time_step, ceiling)
         time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
         time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
+        if adjusted:
+            time_step = jnp.where(tuning, time_step, old.time_step)
         # Injecting less noise by the same share cancels that heat to first order.
         cooling = jnp.minimum(heat * time_step**2 / cool, final)
         new = Tuning(time_step, friction, cooling, ceiling, curvature, noise, *old[-2:])
@@ -191,6 +258,17 @@ class Adaptive(Sampler):
             "curvature": state.tuning.curvature,
             "restarts": state.tuning.restarts,
         }
+
+
+def _grip(local: Local) -> Scalar:
+    """What is added to the localization early in burn-in."""
+    left = jnp.maximum(_RELEASED_AT * local.burn_in - local.step, 0)
+    held = left / jnp.maximum(_RELEASED_AT * local.burn_in, 1)
+    return local.localization * (_FIRST_GRIP**held - 1)
+
+
+def _is_adjusted(local: Local) -> bool:
+    return local.exact and sum(w.size for w in local.origin.values()) <= _MOST_ADJUSTED
 
 
 def _lightest_mass(local: Local) -> Scalar:

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.objective.model import Weights
+from simplicity_jax._src.samplers.stiffness import Stiffness
 
 
 class Local(Protocol):
@@ -51,6 +52,19 @@ class Local(Protocol):
         """U - U(w*) on this step's batch, as a differentiable function."""
 
 
+class FullLocal(Local, Protocol):
+    """What the default sampler reads besides."""
+
+    exact: bool  # whether every batch is all the data
+    stiffness: Stiffness | None
+
+    def evaluate(self, position: Weights) -> tuple[Scalar, Weights]:
+        """`excess` and `loss_gradient` anywhere."""
+
+    def with_prior(self, position: Weights, loss_gradient: Weights) -> Weights:
+        """The gradient of U, from that of L."""
+
+
 class StepScales(NamedTuple):
     """What the bias check needs to know of a sampler. Each is a scalar, or like the weights.
 
@@ -88,6 +102,7 @@ class Sampler(struct.PyTreeNode):
     prefers_control_variates: ClassVar[bool] = False
     # False lets `burn_in` and `num_steps` be traced, so that other lengths share a program.
     _needs_static_lengths: ClassVar[bool] = True
+    _softens: ClassVar[bool] = False  # whether it reads `local.stiffness`
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> PyTree:
         """The state that a chain carries beside its position."""
@@ -114,3 +129,7 @@ class Sampler(struct.PyTreeNode):
         "divergent_transitions" set the chain's status.
         """
         return {}
+
+    def _soften(self, state: Any, local: Local, tree: Weights, power: float = 0.5) -> Weights:
+        """The symmetric map that stands on both sides of what `scales` gives."""
+        return tree

@@ -4,6 +4,7 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
@@ -14,7 +15,6 @@ from simplicity_jax._src.samplers.noise import NOISE_KINDS, Noise, draw_noise
 
 
 def baoab(
-    position: Weights,
     momentum: Weights,
     gradient: Weights,
     noise: Weights,
@@ -22,13 +22,10 @@ def baoab(
     retention: Scalar,
     noise_scale: Scalar,
 ) -> tuple[Weights, Weights]:
-    """Kick, half a drift, friction and noise, half a drift. The two half kicks are merged."""
+    """The move and the new momentum: kick, half a drift, friction and noise, half a drift."""
     kicked = jax.tree.map(lambda p, g, h: p - h * g, momentum, gradient, sizes)
     momentum = jax.tree.map(lambda p, z: retention * p + noise_scale * z, kicked, noise)
-    position = jax.tree.map(
-        lambda w, h, p, q: w + h / 2 * (p + q), position, sizes, kicked, momentum
-    )
-    return position, momentum
+    return jax.tree.map(lambda h, p, q: h / 2 * (p + q), sizes, kicked, momentum), momentum
 
 
 def baoab_mobility(squared_step: ArrayLike, retention: Scalar) -> Array:
@@ -51,7 +48,8 @@ class Underdamped(Sampler):
         noise = draw_noise(key, position, self.noise)
         sizes = dict.fromkeys(position, jnp.sqrt(self.step_size))
         noise_scale = jnp.sqrt(1 - self.momentum**2)
-        return baoab(position, state, local.gradient, noise, sizes, self.momentum, noise_scale)
+        move, state = baoab(state, local.gradient, noise, sizes, self.momentum, noise_scale)
+        return optax.tree.add(position, move), state
 
     def scales(self, state: Weights) -> StepScales:
         mobility = baoab_mobility(self.step_size, self.momentum)
@@ -80,9 +78,8 @@ class SGNHT(Sampler):
         sizes = dict.fromkeys(position, jnp.sqrt(self.step_size))
         retention = jnp.exp(-state.friction)
         noise_scale = jnp.sqrt(-jnp.expm1(-2 * self.diffusion))
-        position, momentum = baoab(
-            position, state.momentum, local.gradient, noise, sizes, retention, noise_scale
-        )
+        move, momentum = baoab(state.momentum, local.gradient, noise, sizes, retention, noise_scale)
+        position = optax.tree.add(position, move)
         temperature = local.inner(momentum, momentum) / local.dimension
         # This gain damps the thermostat critically, whatever the step size.
         friction = state.friction + self.diffusion**2 / 4 * (temperature - 1)

@@ -16,6 +16,7 @@ from simplicity_jax._src.llc.chains.identity import differences
 from simplicity_jax._src.llc.chains.loop import Chains, Run
 from simplicity_jax._src.llc.target import Reference
 from simplicity_jax._src.objective.model import Weights
+from simplicity_jax._src.samplers.stiffness import Stiffness
 
 
 class Checkpointer:
@@ -47,9 +48,11 @@ class Checkpointer:
         if not isinstance(self._arrays, dict):
             return None
         leaf: Any = 0
-        every_field = Reference(leaf, leaf, leaf, mean_loss=leaf, table=leaf, gradient=origin)
-        found = jax.tree.map(self._arrays.get, _names(every_field, "reference"))
-        return found if jax.tree.leaves(found.gradient) else found.replace(gradient=None)
+        stiffness = Stiffness(origin, leaf, leaf)
+        every = Reference(leaf, leaf, leaf, leaf, leaf, origin, None, None, leaf, stiffness)
+        found = jax.tree.map(self._arrays.get, _names(every, "reference"))
+        absent = [name for name, value in vars(found).items() if not jax.tree.leaves(value)]
+        return found.replace(**dict.fromkeys(absent))
 
     def resume(self, run: Run) -> list[Chains]:
         """The stored chains in order, on the host, with no filling."""

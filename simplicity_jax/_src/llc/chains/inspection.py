@@ -1,5 +1,6 @@
 """Measurements at one position of a chain, from which bias is judged."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,25 +21,46 @@ class Inspection(NamedTuple):
     noise_bias: Scalar
     step_bias: Scalar
     acceptance: Scalar
+    virial: Scalar  # (w - w*) . grad U, whose mean at equilibrium is the number of weights
+    rounding: Scalar  # what rounding adds to the trace
+    blur: Scalar  # the part of the trace that is too fine for the floats
 
 
 def inspect_position(
-    key: PRNGKeyArray, position: Weights, local: LocalView, scales: StepScales | None
+    key: PRNGKeyArray,
+    position: Weights,
+    local: LocalView,
+    scales: StepScales | None,
+    soften: Callable[[Weights], Weights],
 ) -> Inspection:
     """On a quadratic, each bias has exactly the expectation by which it shifts the estimate."""
-    offset = local.offset(position, local.origin)
-    distance = jnp.sqrt(local.inner(offset, offset))
-    descent = -local.nbeta / 2 * local.inner(local.slope, offset)
-    if scales is None:
-        unknown = jnp.asarray(jnp.nan)
-        return Inspection(distance, descent, unknown, unknown, unknown)
+    offset, slope = local.offset(position, local.origin), local.slope
+    return Inspection(
+        jnp.sqrt(local.inner(offset, offset)),
+        -local.nbeta / 2 * local.inner(slope, offset),
+        *(
+            [jnp.asarray(jnp.nan)] * 3
+            if scales is None
+            else _biases(key, position, local, scales, soften)
+        ),
+        local.inner(offset, local.gradient),
+        *_rounding(position, slope, local),
+    )
 
+
+def _biases(
+    key: PRNGKeyArray,
+    position: Weights,
+    local: LocalView,
+    scales: StepScales,
+    soften: Callable[[Weights], Weights],
+) -> tuple[Scalar, Scalar, Scalar]:
     def inner(metric: Any, first: Weights, second: Weights) -> Scalar:
         return local.inner(optax.tree.mul(_per_leaf(metric, position), first), second)
 
     here = local.loss_gradient
     other = local.evaluate(position, batch=1)[1]
-    difference = optax.tree.sub(here, other)
+    difference = soften(optax.tree.sub(here, other))
     noise_bias = local.nbeta**2 / 8 * inner(scales.mobility, difference, difference)
     noise_bias -= scales.cooling * local.excess
     step_bias = jnp.zeros(())
@@ -48,22 +70,36 @@ def inspect_position(
         )
 
     # The Metropolis test of a Langevin proposal with this sampler's stride, on this batch.
-    proposal = jax.tree.map(
-        lambda w, s, g, z: w + (jnp.sqrt(s) * z - s / 2 * g),
-        position,
+    before = soften(local.gradient)
+    move = jax.tree.map(
+        lambda s, g, z: jnp.sqrt(s) * z - s / 2 * g,
         _per_leaf(scales.stride, position),
-        local.gradient,
+        before,
         local.masked(draw_noise(key, position, "auto")),
     )
-    force_before = inner(scales.stride, local.gradient, local.gradient)
+    proposal = optax.tree.add(position, soften(move))
     excess, there = local.evaluate(proposal)
     slope = local.inner(local.offset(proposal, position), optax.tree.add(here, there)) / 2
-    force = local.with_prior(proposal, there)
+    after = soften(local.with_prior(proposal, there))
     # The prior is quadratic, so the trapezoid rule makes no error on it.
     error = excess - local.excess - local.nbeta * slope
-    log_ratio = -error - (inner(scales.stride, force, force) - force_before) / 8
-    acceptance = jnp.nan_to_num(jnp.exp(jnp.minimum(log_ratio, 0)))
-    return Inspection(distance, descent, noise_bias, step_bias, acceptance)
+    forces = inner(scales.stride, after, after) - inner(scales.stride, before, before)
+    return noise_bias, step_bias, jnp.nan_to_num(jnp.exp(jnp.minimum(-error - forces / 8, 0)))
+
+
+def _rounding(position: Weights, slope: Weights, local: LocalView) -> tuple[Scalar, Scalar]:
+    # Close to w* every rounding falls anew, while the gradients give the true rise.
+    near = optax.tree.add_scale(local.origin, 1 / 32, local.offset(position, local.origin))
+    rise, gradient = local.evaluate(near)
+    move = optax.tree.scale(local.nbeta / 2, local.offset(near, local.origin))
+    miss = rise - local.inner(move, optax.tree.add(slope, gradient))
+    # At a kink or a higher power, the trapezoid rule itself misses by up to the gradient's change.
+    allowed = jnp.abs(local.inner(move, optax.tree.sub(gradient, slope)))
+    shift = miss - jnp.clip(miss, -allowed, allowed)
+    # Rounding a weight costs its curvature, the mean square of its gradient, times the error's.
+    jolts = jax.tree.map(lambda g, w: 0.75 * local.resolution * g * w, local.gradient, position)
+    unchanged = jnp.where(local.losses == local.baseline, jnp.abs(local.baseline), 0).mean()
+    return shift, local.inner(jolts, jolts) / 24 + local.nbeta * local.resolution * unchanged / 2
 
 
 def _per_leaf(scale: Any, like: Weights) -> Weights:

@@ -1,11 +1,13 @@
 """Reading checkpoints of format version 1: one list of the finished records and the last round."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from simplicity_jax._src.llc.chains.inspection import Inspection
 from simplicity_jax._src.llc.chains.loop import Chains
 
 
@@ -29,7 +31,9 @@ def read_chains(
 ) -> list[tuple[Chains, Chains, int, int]]:
     """For each round: its outline, its arrays, its step and how many of its chains are real."""
     identity, outline = header["identity"], ([finished.record] * header["rounds"], running)
-    records, last = jax.tree.unflatten(jax.tree.structure(outline), arrays)
+    old = _with_inspections(outline, lambda _: None)
+    stored = jax.tree.unflatten(jax.tree.structure(old), arrays)
+    records, last = _with_inspections(stored, lambda like: np.full_like(like, np.nan))
     size, num_steps = len(last.index), identity["num_steps"]
     groups = [
         (
@@ -44,3 +48,16 @@ def read_chains(
     step = 1 + np.flatnonzero(last.record.trace.any(0)).max(initial=-1)
     step = num_steps if last.record.inspections.distance[:, -1].any() else int(step)
     return [*groups, (running, last, step, int((last.index < identity["num_chains"]).sum()))]
+
+
+def _with_inspections(tree: Any, value: Callable[[np.ndarray], Any]) -> Any:
+    """Sets what version 1 did not measure."""
+
+    def is_inspection(node: Any) -> bool:
+        return isinstance(node, Inspection)
+
+    def fill(node: Any) -> Any:
+        added = Inspection._fields[Inspection._fields.index("acceptance") + 1 :]
+        return node._replace(**{x: value(node[0]) for x in added}) if is_inspection(node) else node
+
+    return jax.tree.map(fill, tree, is_leaf=is_inspection)

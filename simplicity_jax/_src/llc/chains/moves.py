@@ -1,6 +1,7 @@
 """What can happen to one chain, and the random numbers for it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -114,7 +115,8 @@ def adapt(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple
 
 
 def inspect(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple[Walker, Log]:
-    found = inspect_position(key, walker.position, local, sampler.scales(walker.state))
+    soften = functools.partial(sampler._soften, walker.state, local)
+    found = inspect_position(key, walker.position, local, sampler.scales(walker.state), soften)
     return walker, Log(
         jnp.asarray(local.evaluations, float), inspection=optax.tree.cast(found, local.nbeta.dtype)
     )

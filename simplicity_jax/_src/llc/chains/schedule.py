@@ -11,7 +11,7 @@ NO_SLOT = 2**30  # past the end of every record, so that a write to it is droppe
 # Curvature changes fastest just after the chain leaves a singular point.
 _ADAPT_FIRST = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 25, 32, 40)
 _MAX_INSPECTIONS = 16
-_STEPS_PER_INSPECTION = 80  # at least; an inspection costs four gradients
+_STEPS_PER_INSPECTION = 80  # at least; an inspection costs five gradients
 
 
 class Segment(NamedTuple):

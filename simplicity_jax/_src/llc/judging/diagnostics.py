@@ -52,6 +52,17 @@ def standard_error(draws: Draws, kept: Kept) -> Scalar:
     return xp.maximum(from_ess(draws), from_ess(means))
 
 
+def coarse_error(draws: Draws, kept: Kept) -> Scalar:
+    """From the means of whole chains and of their thirds, which show the slowest changes."""
+    xp, third = draws.__array_namespace__(), draws.shape[1] // 3
+    thirds = draws[:, draws.shape[1] - 3 * third :].reshape(len(draws), 3, third).mean(2)
+    variances = [
+        thirds.var(ddof=1, where=kept[:, None]) / 3,
+        draws.mean(1).var(ddof=1, where=kept),
+    ]
+    return xp.sqrt(xp.nan_to_num(xp.stack(variances), posinf=0).max() / kept.sum())
+
+
 def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
     """The mean of the second half less that of the first, and its standard error."""
     xp = draws.__array_namespace__()

@@ -1,6 +1,7 @@
 """Whether an estimate can be trusted, and what to change if not."""
 
 import enum
+import math
 from typing import Any
 
 from flax import struct
@@ -23,6 +24,9 @@ class Status(enum.IntEnum):
     IMPRECISE = 7
     NON_FINITE_GRADIENT = 8
     DIVERGENT_TRANSITIONS = 9
+    UNEXPLORED = 10
+    ROUNDING = 11
+    OVERHEATED = 12
 
     @property
     def message(self) -> str:
@@ -51,6 +55,19 @@ _MESSAGES = {
         "The chains have not settled. Raise num_steps and burn_in. The default sampler also "
         "moves faster with a larger batch_size, the others with a larger step_size."
     ),
+    Status.UNEXPLORED: (
+        "The loss curves in directions that the chains have hardly moved along, because others "
+        "are far stiffer. Use the default sampler, centre and scale the inputs, or raise num_steps."
+    ),
+    Status.OVERHEATED: (
+        "The chains spread further than the target allows, from a large step or from a scale "
+        "that keeps adapting. Lower step_size, raise rmsprop_sgld's decay, or use the default."
+    ),
+    Status.ROUNDING: (
+        "Rounding in the loss or the weights is too large a part of the estimate. Take constants "
+        "out of the loss, leave compute_dtype out, or set jax_enable_x64 and pass params and data "
+        "in float64."
+    ),
     Status.IMPRECISE: (
         "The standard error is too large, or the run too short to tell. Raise num_steps or "
         "num_chains."
@@ -72,8 +89,13 @@ class Diagnostics(struct.PyTreeNode):
       noise_bias: by how much minibatch noise raises it.
       descent: by how much the slope of the loss at w* lowers it.
       descent_stderr: the standard error of `descent`.
+      explored: the mean of (w - w*) . grad U over the number of weights; 1 at equilibrium.
+      explored_stderr: the standard error of `explored`.
+      quadratic_bound: a lower bound on `quadratic_llc`; NaN where it was too costly.
+      rounding: by how much rounding may shift the estimate.
 
-    `acceptance` and the two biases are NaN for a sampler that defines no `scales`.
+    `acceptance` and the two biases are NaN for a sampler that defines no `scales`. The last four
+    are NaN in a result of format version 1.
     """
 
     rhat: Scalar
@@ -86,25 +108,34 @@ class Diagnostics(struct.PyTreeNode):
     noise_bias: Scalar
     descent: Scalar
     descent_stderr: Scalar
+    explored: Scalar = math.nan
+    explored_stderr: Scalar = math.nan
+    quadratic_bound: Scalar = math.nan
+    rounding: Scalar = math.nan
 
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
 # that are significant and yet too small to matter.
 _MAX_HEAT = 0.07
 _MAX_SPREAD = 0.04
-_MAX_STDERR = 0.09
+_MAX_STDERR = 0.07
 _MAX_DESCENT = 0.25
-_MAX_RHAT = 1.2
+_MAX_RHAT = 1.05
 _FEWEST_DRAWS = 20  # per chain; fewer show neither drift nor correlation
 # (share, standard errors). Even a slight climb counts once it is certain, because it can go on
 # for many times the length of the run.
 _MAX_DRIFTS = ((0.04, 4), (0.01, 6))
-# Near zero, errors are judged against this instead: the LLC of one weight with a quartic loss.
-_SMALLEST_SCALE = 0.25
+# Near zero, errors are judged against this instead.
+_SMALLEST_SCALE = 0.1
 
 
 def judge(
-    llc: Scalar, stderr: Scalar, found: Diagnostics, seen: dict[Status, Any], num_draws: int
+    llc: Scalar,
+    stderr: Scalar,
+    found: Diagnostics,
+    seen: dict[Status, Any],
+    num_draws: int,
+    dimension: Scalar,
 ) -> Int[Array, " chain"]:
     """`seen` holds the faults that need no statistics."""
     xp = found.distance.__array_namespace__()
@@ -116,11 +147,19 @@ def judge(
     apart = (found.rhat > _MAX_RHAT) & (stderr > _MAX_SPREAD * xp.abs(llc))
     # A trace that never varies has no effective sample size, and needs none.
     unjudged = (xp.isnan(found.ess) | (num_draws < _FEWEST_DRAWS)) & (stderr != 0)
+    # Unexplored directions may be flat, and the Hessian may overstate: it takes both signs.
+    idle = dimension / 2 * (1 - found.explored - 1.5 * found.explored_stderr)
+    missing = xp.minimum(idle, found.quadratic_bound - llc - 2 * stderr)
+    # Whatever heats the chains, they then spread further than the target lets them.
+    spilled = found.explored - 2 * found.explored_stderr > 1 + _MAX_SPREAD
     faults = seen | {
+        Status.ROUNDING: found.rounding > _MAX_HEAT * scale,
         Status.NOT_A_MINIMUM: (llc < -2 * stderr - 1e-3) | descended,
         Status.STEP_TOO_LARGE: hot & (found.step_bias >= found.noise_bias),
         Status.NOISY_GRADIENTS: hot,
         Status.NOT_SETTLED: drifting | apart,
+        Status.OVERHEATED: spilled,
+        Status.UNEXPLORED: missing > _MAX_HEAT * scale,
         Status.IMPRECISE: ~(stderr <= _MAX_STDERR * scale) | unjudged,
     }
     conditions = [xp.broadcast_to(fault, found.distance.shape) for fault in faults.values()]

@@ -1,0 +1,146 @@
+"""The mean loss over all the data around the weights, with its gradient and Hessian."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PyTree
+from matfree import decomp
+
+from simplicity_jax._src.core.backend import habits
+from simplicity_jax._src.core.checks import Scalar, check_count, check_size
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.devices import vary_like
+from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.objective.cost import count
+from simplicity_jax._src.objective.data import Batch, Feed, fill, open_data
+from simplicity_jax._src.objective.masks import select_weights
+from simplicity_jax._src.objective.model import Weights
+from simplicity_jax._src.objective.objective import LossFn, Objective, build_objective
+from simplicity_jax._src.objective.passes import fold_over_data
+from simplicity_jax._src.samplers.noise import Noise, draw_noise
+
+Tridiagonal = tuple[Float[Array, " step"], Float[Array, " step"]]  # its diagonal, and what is below
+_MOST_STORED = 2**26  # entries of Lanczos's basis; past that it is not kept orthogonal
+
+
+class Surface:
+    """The mean loss around the weights."""
+
+    def __init__(
+        self, key: Any, loss_fn: LossFn, params: Any, data: Any, batch_size: int | None, mask: Any
+    ) -> None:
+        self.key, (opened, self.feed) = check_key(key), open_data(data, None, batch_size)
+        selection = select_weights(mask, params)
+        self.objective, placement = build_objective(loss_fn, params, selection, opened)
+        self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
+        first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
+        cost, self.per_example = self.objective.survey(fill(self.feed, first))
+        backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
+        self._on_host = backend.loops_are_slow or self.feed is not None
+        self.baseline, slope = self.loss_and_gradient(self.origin)
+        if not self.traced:
+            finite = jax.jit(Objective.finite_arrays)(self.objective, slope)
+            self.objective.check_finite(np.isfinite(self.baseline), finite)
+
+    def loss_and_gradient(self, position: Weights) -> tuple[Scalar, Weights]:
+        return self._mean(_loss_and_gradient, position, (jnp.zeros(()), position))
+
+    def hessian_product(self, vector: Weights) -> Weights:
+        return self._mean(_hessian_product, vector, vector)
+
+    def _mean(self, fn: Callable[..., PyTree], argument: Weights, like: PyTree) -> PyTree:
+        return _mean(fn, self.objective, argument, like, self.feed, self.per_example, self.traced)
+
+    def random(self, number: Any, kind: Noise) -> Weights:
+        noise = draw_noise(jax.random.fold_in(self.key, number), self.origin, kind)
+        return self.objective.model.masked(noise)
+
+    def scan(self, body: Callable[..., Any], carry: PyTree, name: str, length: int) -> PyTree:
+        """The stacked outputs. A host loop keeps convolutions fast on CPU, and compiles once."""
+        check_size(24, **{name: check_count(name, length)})
+        if self.traced:
+            return jax.lax.scan(body, carry, jnp.arange(length))[1]
+        outputs = []
+        for i in range(length):
+            carry, output = body(carry, i)
+            outputs.append(output)
+        return jax.tree.map(lambda *x: jnp.stack(x), *outputs)
+
+    def lanczos(self, start: Weights, num_steps: int) -> Tridiagonal:
+        """The Hessian on the space that `start` spans with its products, for up to `num_steps`."""
+        size = sum(w.size for w in start.values())
+        given = min(num_steps, size), self.per_example, self.objective, start
+        if self.traced or not self._on_host:
+            return _lanczos_compiled(None, True, *given)
+        with jax.disable_jit():
+            return _lanczos(self.feed, False, *given)
+
+
+def _lanczos(
+    feed: Feed, traced: bool, steps: int, per_example: bool, objective: Objective, start: Weights
+) -> Tridiagonal:
+    def product(vector: Weights) -> Weights:
+        with jax.disable_jit(False):
+            return _mean(_hessian_product, objective, vector, vector, feed, per_example, traced)
+
+    stored = steps * sum(w.size for w in start.values()) <= _MOST_STORED
+    options = {"reortho": "full" if stored else "none", "materialize": False, "custom_vjp": False}
+    with jax.default_matmul_precision("highest"):
+        found = decomp.tridiag_sym(steps, **options)(product, start)
+    diagonal, below = found.J_small
+    below = jnp.append(below, optax.tree.norm(found.residual))
+    # Once the space is exhausted, what follows is rounding or NaN.
+    noise = 8 * objective.resolution * jax.lax.cummax(jnp.hypot(diagonal, below))
+    alive = jnp.cumprod((below > noise) & (jnp.arange(steps) + 1.5 < objective.model.dimension)) > 0
+    reached = jnp.append(True, alive[:-1])
+    return jnp.where(reached, diagonal, diagonal[0]), jnp.where(alive, below, 0)
+
+
+_lanczos_compiled = jax.jit(_lanczos, static_argnums=(0, 1, 2, 3))
+
+
+def _mean(
+    fn: Callable[..., PyTree],
+    objective: Objective,
+    argument: Weights,
+    like: PyTree,
+    feed: Feed,
+    per_example: bool,
+    traced: bool,
+) -> PyTree:
+    """The sum over batches of `fn(objective, argument, batch, shares)`."""
+    visit = functools.partial(_accumulate, fn, objective, argument)
+    zeros = vary_like(optax.tree.zeros_like(like), (objective, argument))
+    return fold_over_data(
+        visit, zeros, objective.data, feed, width=1, per_example=per_example, traced=traced
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _accumulate(
+    fn: Callable[..., PyTree], objective: Objective, argument: Weights, total: PyTree, *rows: Any
+) -> PyTree:
+    return optax.tree.add(total, fn(objective, argument, *jax.tree.map(lambda x: x[0], rows)))
+
+
+def _loss_and_gradient(objective: Objective, at: Weights, batch: Batch, shares: Array) -> PyTree:
+    losses, gradient = objective.gradient(at, batch, shares)
+    return (losses * shares).sum(), gradient
+
+
+def _hessian_product(objective: Objective, vector: Weights, batch: Batch, shares: Array) -> Weights:
+    def gradient(weights: Weights) -> Weights:
+        return objective.gradient(weights, batch, shares)[1]
+
+    def forward() -> Weights:
+        return jax.jvp(gradient, (objective.origin,), (vector,))[1]
+
+    # A custom_vjp, which leaves this primitive, has no forward mode. The Hessian is symmetric.
+    if "custom_lin" in count(jax.make_jaxpr(forward)().jaxpr).primitives:
+        return jax.vjp(gradient, objective.origin)[1](vector)[0]
+    return forward()
