@@ -1,3 +1,5 @@
+import os
+
 import jax
 import matplotlib
 import numpy as np
@@ -7,6 +9,10 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests' programs are tiny, so compiling them takes longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # its older code generator takes half the time, and is then gone
+    os.environ["XLA_FLAGS"] = (
+        os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+    )
 matplotlib.use("Agg")
 
 

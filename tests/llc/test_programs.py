@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import KEY, assert_same_chains, compilations, run_regression, unchecked
+from problems import assert_same_chains, compilations, run_regression, unchecked
 
 import simplicity_jax as sj
 from simplicity_jax._src.core import devices
@@ -78,8 +78,8 @@ def test_under_jit_moves_share_their_gradients(monkeypatch):
     options = {"sampler": None, "batch_size": 24}
     traced = jax.jit(lambda p: run_regression(p, X, loss_fn, **options)).trace(PARAMS)
     assert len(calls) == 1
-    # Two look at w*; the others serve the steps, the sampler's probes and the inspections.
-    assert copies(traced.lower().as_text()) == 5
+    # Three look at w*; the others serve the steps, the sampler's probes and the inspections.
+    assert copies(traced.lower().as_text()) == 6
     assert_same_chains(
         traced.lower().compile()(PARAMS), run_regression(PARAMS, X, loss_fn, **options)
     )
@@ -108,9 +108,13 @@ def test_an_accelerators_loops_have_fixed_counts_and_give_the_same_chains(monkey
     monkeypatch.setattr(layout, "habits", lambda *_: ACCELERATOR)
     assert_same_chains(found := run_regression(sampler=None), on_cpu)
     np.testing.assert_array_equal(found.gradient_evaluations, on_cpu.gradient_evaluations)
-    program = str(jax.make_jaxpr(lambda key: run_regression(key=key))(KEY))
-    # One branch skips an empty segment, and one its inspection. No step has any.
-    assert "while[" not in program and program.count(" cond[") == 2
+    programs, run_page = [], loop._run_page
+    monkeypatch.setattr(
+        loop, "_run_page", lambda *x: programs.append(run_page.trace(*x)) or run_page(*x)
+    )
+    run_regression()
+    # One branch skips an empty segment, one its inspection, and one picks its next gradient.
+    assert "while[" not in (text := str(programs[0].jaxpr)) and text.count(" cond[") == 3
 
 
 def test_a_run_advances_in_any_pieces(monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 from problems import KEY, exact_llc
 
 import simplicity_jax as sj
+from simplicity_jax._src.toolkit import surface
 
 SIZE = 60
 
@@ -77,3 +78,10 @@ def test_memory_mapped_data(tmp_path):
     data = np.load(tmp_path / "h.npy", mmap_mode="r")
     found = sj.quadratic_llc(KEY, form, jnp.zeros(3), data, nbeta=1, batch_size=1, num_probes=2)
     assert found.llc == pytest.approx(3 / 8 + 1 / 4, rel=1e-3)
+
+
+def test_a_basis_too_large_to_store(monkeypatch):
+    monkeypatch.setattr(surface, "_MOST_STORED", 0)
+    eigenvalues = np.geomspace(1e-2, 3, SIZE)
+    found = measure(eigenvalues, num_steps=30).check()
+    assert found.llc == pytest.approx(exact_llc(eigenvalues, 10), abs=3 * float(found.stderr))

@@ -59,30 +59,36 @@ def add_curvature(
     for_mass: bool,
     layout: Layout,
     objective: Objective,
-    batch: Batch,
+    probed: tuple[Batch, Weights],
     nbeta: Scalar,
     localization: Scalar,
 ) -> Reference:
-    """The algebra of a direct call is in NumPy, which has nothing to compile."""
-    traced = is_traced(objective, nbeta)
+    """`probed` is a batch, and a round of its gradients at w*.
+
+    The algebra of a direct call is in NumPy, which has nothing to compile.
+    """
+    traced, (batch, slopes) = is_traced(objective, nbeta), probed
     xp, read = (jnp, lambda x: x) if traced else (np, jax.device_get)
     batches = jax.tree.map(lambda x: xp.repeat(xp.asarray(x)[None], layout.round_size, 0), batch)
     batches, call = layout.constrain(batches), layout.placement.call
     origin, mask, nbeta, gamma = read((*call(_flat_origin, layout, objective), nbeta, localization))
 
-    def gradient(offset: Vector) -> Vector:
-        positions = call(_positions, layout, objective.origin, offset)
-        found = evaluate(layout, objective, positions, batches)[1]
-        return nbeta * read(call(_first_row, layout, found, mixes_tasks=True))
+    def first_row(gradients: Weights) -> Vector:
+        return read(call(_first_row, layout, gradients, mixes_tasks=True))
 
+    def force(offset: Vector) -> Vector:
+        positions = call(_positions, layout, objective.origin, offset)
+        return nbeta * (first_row(evaluate(layout, objective, positions, batches)[1]) - at_origin)
+
+    at_origin = first_row(slopes)
     with np.errstate(all="ignore"):
         rounding = 30 * objective.resolution * xp.linalg.norm(origin * mask)
         softest = xp.where(gamma > 0, gamma, 1).astype(origin.dtype)
-        basis, curvatures, bulk = _search(gradient, mask, count, rounding, softest, traced)
+        basis, curvatures, bulk = _search(force, mask, count, rounding, softest, traced)
         whole = count >= mask.sum()
         rest = softest + xp.where(whole, _least(curvatures, mask.sum()), curvatures[-2:].max())
         bound = xp.where(whole, _llc(curvatures, gamma).sum(), _bound(curvatures, bulk, gamma))
-    spent = read(reference.evaluations) + 3 * count + 1
+    spent = read(reference.evaluations) + 3 * count
     reference = reference.replace(quadratic_bound=bound, evaluations=spent)
     useful = curvatures.max() > _WORTH_A_MASS * rest
     if not for_mass or not (traced or useful):
@@ -95,7 +101,7 @@ def add_curvature(
 
 
 def _search(
-    gradient: Callable[[Vector], Vector],
+    force: Callable[[Vector], Vector],
     mask: Vector,
     count: int,
     rounding: Scalar,
@@ -105,7 +111,7 @@ def _search(
     """The directions and their curvatures; and before each, how many are left and how stiff."""
     xp, dimension = mask.__array_namespace__(), mask.sum()
     dot = functools.partial(jnp.matmul, precision="highest") if traced else np.matmul
-    at_origin, zero = gradient(0 * mask), 0 * softest
+    zero = 0 * softest
 
     def find(carry: Any, index: Any) -> Any:
         basis, table, reach = carry
@@ -116,7 +122,7 @@ def _search(
 
         def iterate(carry: Any, shrink: Any) -> Any:
             vector, before, reach, probes = carry
-            response = outside((gradient(reach * vector) - at_origin) / reach)
+            response = outside(force(reach * vector) / reach)
             seen = _Probe(xp.linalg.norm(response), dot(vector, response), dot(before, response))
             usable = xp.isfinite(seen.size) & (seen.size > 0)
             # The posterior's width in the next direction: there rounding matters least.

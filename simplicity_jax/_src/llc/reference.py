@@ -39,25 +39,10 @@ def prepare_reference(
     feed: Feed,
     objective: Objective,
     batches: tuple[Batch, Batch],
-    *quantity: Scalar,
-) -> Reference:
-    """Every gradient is taken in the shape of a round of chains, whose program it shares."""
-    reference = _losses_and_gradient(look, layout, feed, objective, batches, *quantity)
-    if not look.directions:
-        return reference
-    given = look.directions, look.for_mass, layout, objective, batches[0]
-    return add_curvature(reference, *given, *quantity)
-
-
-def _losses_and_gradient(
-    look: Look,
-    layout: Layout,
-    feed: Feed,
-    objective: Objective,
-    batches: tuple[Batch, Batch],
     nbeta: Scalar,
     localization: Scalar,
 ) -> Reference:
+    """Every gradient is taken in the shape of a round of chains, whose program it shares."""
     data, width = objective.data, layout.round_size
     if look.control_variates and not data.indexed:
         raise ValueError("control_variates needs data as arrays, to pass over it exactly once.")
@@ -70,9 +55,9 @@ def _losses_and_gradient(
 
     mixing = functools.partial(layout.placement.call, mixes_tasks=True)
 
-    def probe(found: tuple[Any, Weights], row: tuple[Any, Batch]) -> tuple[Losses, Weights]:
-        batch = layout.constrain(row[1])
-        return mixing(_subtract, found[1], evaluate(layout, objective, positions, batch))
+    def probe(found: tuple[Any, ...], row: tuple[Any, Batch]) -> tuple[Losses, Weights, Any]:
+        answer = evaluate(layout, objective, positions, layout.constrain(row[1]))
+        return *mixing(_subtract, found[1], answer), answer[1] if look.directions else None
 
     # The gradient on the first batch, less that on the second if their noise is to be judged.
     chosen = batches[::-1] if testing else batches[:1]
@@ -80,9 +65,15 @@ def _losses_and_gradient(
     stacked = jax.tree.map(lambda *x: xp.repeat(xp.stack(x)[:, None], width, 1), *chosen)
     rows = np.arange(len(chosen)), stacked
     losses = zeros_of(objective.losses, objective.origin, batches[0]) if look.traced else None
-    losses, difference = for_each(probe, zeros((losses, objective.origin)), rows, look.traced)
+    blank = zeros(
+        (losses, objective.origin, positions if look.traced and look.directions else None)
+    )
+    losses, difference, slopes = for_each(probe, blank, rows, look.traced)
     reference, useful = _judge(objective, losses, difference, nbeta, localization)
-    del difference
+    del blank, difference
+    if look.directions:
+        given = look.directions, look.for_mass, layout, objective, (batches[0], slopes)
+        reference = add_curvature(reference, *given, nbeta, localization)
     if not passes:
         return reference
 
@@ -161,5 +152,10 @@ def _complete(
     nbeta: Scalar,
 ) -> tuple[Reference, Array]:
     finite = reference.finite_gradient & (gradient is None or objective.finite_arrays(gradient))
-    reference = Reference(jnp.isfinite(table).all(), finite, evaluations + 0 * nbeta, table.mean())
+    reference = reference.replace(
+        finite_loss=jnp.isfinite(table).all(),
+        finite_gradient=finite,
+        evaluations=reference.evaluations + evaluations + 0 * nbeta,
+        mean_loss=table.mean(),
+    )
     return reference, jnp.allclose(table[rows[: len(losses)]], losses, 1e-5, 1e-3 / nbeta)

@@ -22,28 +22,14 @@ from simplicity_jax._src.samplers.preconditioner import (
     inverse_root_mass,
     update_moments,
 )
+from simplicity_jax._src.samplers.tuning import MASS_FIXED_AT, Probe, Tuning, retune
 
-_FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what w* allows
-_EARLY_HEAT = 0.3
-_HEAT_GROWS_FROM = 500
-_MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
 # Released at once, a chain can freeze into a narrow branch of a singular minimum. So the
 # localization starts this much stronger, and has its true value from this share of burn-in on.
 _FIRST_GRIP, _RELEASED_AT = 300.0, 0.5
 _MOST_ADJUSTED = 8  # weights; with more, Metropolis's test would force smaller steps
-_FEW_WEIGHTS = 1024  # with fewer, curvature can soar between two probes
+_FEW_WEIGHTS = 2**14  # up to here, watching every kick costs next to nothing
 _HARDEST_KICK = 4.0  # in thermal momenta
-
-
-class Tuning(NamedTuple):
-    time_step: Scalar  # h
-    friction: Scalar  # per step
-    cooling: Scalar  # share of the injected noise that is left out
-    ceiling: Scalar  # on h, lowered by each divergence
-    curvature: Scalar  # top eigenvalue of the preconditioned Hessian of U
-    noise: Scalar  # trace of the preconditioned gradient's covariance
-    level: Scalar  # running mean of the trace
-    restarts: Scalar
 
 
 class AdaptiveState(NamedTuple):
@@ -83,7 +69,8 @@ class Adaptive(Sampler):
             return self._adjusted_step(key, position, state, local)
         tuning, scale = state.tuning, expand(state.scale)
         force = self._force(state, local, position, local.gradient)
-        if sum(w.size for w in position.values()) < _FEW_WEIGHTS:
+        if sum(w.size for w in position.values()) <= _FEW_WEIGHTS:
+            # Curvature can soar between two probes.
             kick = tuning.time_step * optax.tree.norm(optax.tree.mul(scale, force), ord="inf")
             cut = jnp.where(kick > _HARDEST_KICK, _HARDEST_KICK / 2 / kick, 1).astype(kick.dtype)
             tuning = tuning._replace(
@@ -101,8 +88,7 @@ class Adaptive(Sampler):
         moved = optax.tree.add(position, self._soften(state, local, move)), momentum
         tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
 
-        # At equilibrium the trace is about dimension / 2 at most.
-        restart = (local.step < local.burn_in) & ~(local.excess < 50 * local.dimension + 500)
+        restart = (local.step < local.burn_in) & ~_is_sane(local)
         backed_off = tuning._replace(
             time_step=tuning.time_step / 4,
             ceiling=tuning.time_step / 2,
@@ -141,7 +127,7 @@ class Adaptive(Sampler):
             return jnp.sqrt(local.inner(tree, tree))
 
         gradient = self._force(state, local, position, local.gradient)
-        learning = (local.step < _MASS_FIXED_AT * local.burn_in) & jnp.isfinite(norm(gradient))
+        learning = (local.step < MASS_FIXED_AT * local.burn_in) & jnp.isfinite(norm(gradient))
         moments = update_moments(state.moments, gradient, _lightest_mass(local))
         moments = optax.tree.where(learning, moments, state.moments)
         factors = inverse_root_mass(moments, local.parts)
@@ -169,8 +155,9 @@ class Adaptive(Sampler):
 
         offset = self._soften(state, local, local.offset(position, local.origin), -0.5)
         spread = norm(optax.tree.div(offset, scale)) / jnp.sqrt(local.dimension)
-        tuning = self._retune(state.tuning, curvature, noise, spread, local)
-        usable = jnp.isfinite(curvature + noise)
+        probe = Probe(curvature, noise, spread)
+        tuning = retune(state.tuning, probe, self.step_size, self.heat, _is_adjusted(local), local)
+        usable = jnp.isfinite(curvature + noise) & (_is_sane(local) | (local.step >= local.burn_in))
         if (softness := state.softness) is not None:
             # Softer than the stiffest of the other directions would only slow these down.
             others = norm(pull) / norm(push) * (norm(softened) / norm(push)) ** 2
@@ -198,52 +185,6 @@ class Adaptive(Sampler):
             return tree
         return local.stiffness.soften(tree, state.softness, power)
 
-    def _retune(
-        self, old: Tuning, curvature: Scalar, noise: Scalar, spread: Scalar, local: Local
-    ) -> Tuning:
-        first, early = local.step == 0, local.step <= _FIRST_STEPS
-        tuning = local.step < jnp.maximum(local.burn_in, _FIRST_STEPS)
-        if adjusted := _is_adjusted(local):
-            # A step that followed the curvature would hold the chain wherever that is high.
-            usual = (0.95 * old.curvature**0.5 + 0.05 * curvature**0.5) ** 2
-            curvature = jnp.where(early, curvature, usual)
-        noise = jnp.where(early | (old.noise == 0), noise, 0.85 * old.noise + 0.15 * noise)
-        level = jnp.maximum(jnp.abs(jnp.where(early, local.excess, old.level)), 0.5)
-
-        # Low friction reaches slow directions sooner. It must still damp a typical direction
-        # critically, forget the start well within burn-in, and leave enough independent draws.
-        critical = old.time_step / jnp.maximum(spread, 1e-30)
-        forgetful = jnp.maximum(20 / jnp.maximum(local.burn_in, 1), 0.02)
-        precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), 0.3)
-        friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, precise), forgetful), 0.7)
-        friction = jnp.where(tuning, friction, old.friction)
-
-        # Minibatch noise raises the estimate by mobility * noise / 4. The first half of burn-in
-        # runs hotter: stiff directions cool quickly afterwards, and slow ones get further.
-        progress = local.step / jnp.maximum(_MASS_FIXED_AT * local.burn_in, 1)
-        # The heat is measured to about level^(-1/2), so a large estimate can afford more of it.
-        final = self.heat * jnp.clip(jnp.sqrt(level / _HEAT_GROWS_FROM), 1, 10)
-        final = jnp.minimum(final, _EARLY_HEAT)
-        heat = final * (_EARLY_HEAT / final) ** jnp.clip(3 - 3 * progress, 0, 1)
-        cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
-        # Once tuned, the step is left alone unless the curvature has doubled.
-        boldest = jnp.where(tuning, self.step_size, jnp.clip(2 * self.step_size, max=2))
-        stable = jnp.maximum(boldest, self.step_size) / jnp.maximum(curvature, 1e-12)
-        wanted = jnp.sqrt(jnp.minimum(stable, cool))
-
-        # After burn-in the step may only shrink, so the adaptation dies out.
-        growth = jnp.where(early, 1.5, jnp.where(tuning, 1.15, 1.0))
-        ceiling = 1.02 * old.ceiling
-        highest = jnp.minimum(growth * old.time_step, ceiling)
-        time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
-        time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
-        if adjusted:
-            time_step = jnp.where(tuning, time_step, old.time_step)
-        # Injecting less noise by the same share cancels that heat to first order.
-        cooling = jnp.minimum(heat * time_step**2 / cool, final)
-        new = Tuning(time_step, friction, cooling, ceiling, curvature, noise, *old[-2:])
-        return optax.tree.cast_like(new, old)
-
     def scales(self, state: AdaptiveState) -> StepScales:
         tuning = state.tuning
         stride = jax.tree.map(lambda s: (tuning.time_step * s) ** 2, expand(state.scale))
@@ -265,6 +206,11 @@ def _grip(local: Local) -> Scalar:
     left = jnp.maximum(_RELEASED_AT * local.burn_in - local.step, 0)
     held = left / jnp.maximum(_RELEASED_AT * local.burn_in, 1)
     return local.localization * (_FIRST_GRIP**held - 1)
+
+
+def _is_sane(local: Local) -> Scalar:
+    """At equilibrium the trace is about dimension / 2 at most."""
+    return local.excess < 50 * local.dimension + 500
 
 
 def _is_adjusted(local: Local) -> bool:

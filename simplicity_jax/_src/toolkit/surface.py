@@ -88,11 +88,13 @@ def _lanczos(
         with jax.disable_jit(False):
             return _mean(_hessian_product, objective, vector, vector, feed, per_example, traced)
 
-    stored = steps * sum(w.size for w in start.values()) <= _MOST_STORED
-    options = {"reortho": "full" if stored else "none", "materialize": False, "custom_vjp": False}
     with jax.default_matmul_precision("highest"):
-        found = decomp.tridiag_sym(steps, **options)(product, start)
-    diagonal, below = found.J_small
+        if steps * sum(w.size for w in start.values()) <= _MOST_STORED:
+            # Arnoldi's form, because matfree's symmetric one hides where the space ran out.
+            found = decomp.hessenberg(steps, reortho="full", custom_vjp=False)(product, start)
+        else:
+            found = decomp.tridiag_sym(steps, reortho="none", custom_vjp=False)(product, start)
+    diagonal, below = jnp.diag(found.J_small), jnp.diag(found.J_small, -1)
     below = jnp.append(below, optax.tree.norm(found.residual))
     # Once the space is exhausted, what follows is rounding or NaN.
     noise = 8 * objective.resolution * jax.lax.cummax(jnp.hypot(diagonal, below))

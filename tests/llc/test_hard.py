@@ -1,0 +1,136 @@
+"""Badly scaled and singular problems: the right number, or a status whose remedy works."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from problems import KEY, ZEROS, assert_same_chains, exact_llc, run_q, unchecked
+
+import simplicity_jax as sj
+from benchmarks.common.hard_problems import TUNING, features, graded, polynomial, stiff
+from simplicity_jax._src.llc.chains.loop import Run
+from simplicity_jax.samplers import rmsprop_sgld, sgld
+
+pytestmark = unchecked
+
+
+def estimate(problem, **options):
+    return sj.estimate_llc(KEY, *problem[:3], **{"progress": False, "batch_size": 128} | options)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "one feature times 1e4",
+        "every feature plus 1,000",
+        "half times 1,000, rotated",
+        "condition 1e8, rotated",
+        "raw breast cancer",
+    ],
+)
+def test_the_default_is_right_whatever_the_scale(name):
+    problem = TUNING[name]()
+    result = estimate(problem, batch_size=None).check()
+    assert result.llc == pytest.approx(problem.answer()[0], rel=0.04)
+    assert result.diagnostics.quadratic_bound == pytest.approx(problem.answer()[0], rel=0.02)
+
+
+def test_a_few_stiff_directions_among_many_also_under_a_mask():
+    problem = features(stiff(100, 3, 1000), rotate=True)
+    options = {"mask": np.arange(100) < 90, "observables": {"frozen": lambda w: w[90:]}}
+    result, x = estimate(problem, batch_size=None, **options).check(), problem.data[0][:, :90]
+    exact = exact_llc(np.linalg.eigvalsh(x.T @ x / 4000), 4000 / np.log(4000))
+    assert result.llc == pytest.approx(exact, rel=0.04)
+    assert (result.observables["frozen"] == np.float32(problem.params[90:])).all()
+
+
+def test_the_low_rank_mass_survives_jit_and_a_checkpoint(tmp_path, monkeypatch):
+    problem, options = features(graded(20, 1e4), rotate=True), {"num_steps": 60}
+    whole = estimate(problem, **options)
+    assert_same_chains(jax.jit(lambda: estimate(problem, **options))(), whole, 0.02)
+    advance = Run.advance
+
+    def interrupted(run, chains, steps):
+        if chains.step:
+            raise KeyboardInterrupt
+        return advance(run, chains, 30)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            estimate(problem, checkpoint_dir=tmp_path, checkpoint_every=0, **options)
+    assert_same_chains(estimate(problem, checkpoint_dir=tmp_path, **options), whole)
+
+
+def test_unexplored_directions_are_named_and_flat_ones_are_not():
+    curved = features(stiff(20, 1, 1e4))
+    options = {"sampler": sgld(1e-12), "control_variates": True}
+    result = estimate(curved, **options)
+    assert (result.status == sj.Status.UNEXPLORED).all() and "scale the inputs" in result.message
+    assert result.diagnostics.explored == pytest.approx(1 / 20, rel=0.5)
+    x, _, constants = curved.data
+    only_first = curved._replace(
+        data=(x * (np.arange(20) == 0), x[:, 0] * curved.params[0], constants)
+    )
+    assert estimate(only_first, num_chains=16, **options).check().llc == pytest.approx(
+        0.5, rel=0.15
+    )
+    scaled = estimate(features(stiff(20)), **options | {"sampler": sgld(1e-4)}).check()
+    assert scaled.llc == pytest.approx(curved.answer()[0], rel=0.05)
+
+
+@pytest.mark.parametrize("options", [{"noise": 1e4}, {"constant": 1e7}])
+def test_rounding_in_the_loss_is_named_and_float64_removes_it(options):
+    problem = features(stiff(20), **options)
+    result = estimate(problem, batch_size=None)
+    assert (result.status == sj.Status.ROUNDING).all() and "float64" in result.message
+    with jax.enable_x64():
+        wide = problem._replace(
+            params=problem.params.copy(), data=jax.tree.map(np.copy, problem.data)
+        )
+        assert estimate(wide).check().llc == pytest.approx(problem.answer()[0], rel=0.04)
+
+
+def centred(w, constants):
+    return jnp.sum((w - 3e5) ** 2) / 2 + constants
+
+
+def test_rounding_in_the_weights_is_named():
+    # Floats are 1/32 apart at 3e5, and the posterior is 1/100 wide.
+    result = run_q(jnp.full(10, 3e5), ZEROS, centred, nbeta=1e4, sampler=None, num_steps=2000)
+    assert not result.ok and result.status[0] in (sj.Status.ROUNDING, sj.Status.UNEXPLORED)
+    assert run_q(jnp.full(10, 3e5), ZEROS, centred, nbeta=10, sampler=None).check().llc == (
+        pytest.approx(50 / 11, rel=0.04)
+    )
+
+
+def test_a_scale_that_keeps_adapting_is_named_and_a_longer_memory_cures_it():
+    hasty = run_q(sampler=rmsprop_sgld(2e-5, decay=0.9, stabilizer=1e-3))
+    assert hasty.llc > 1.15 * 4.95 and (hasty.status == sj.Status.OVERHEATED).all()
+    patient = run_q(sampler=rmsprop_sgld(4e-5, decay=0.999)).check()
+    assert patient.llc == pytest.approx(4.95, rel=0.05)
+
+
+def test_a_long_burn_in_does_not_hide_a_climb():
+    result = run_q(jnp.zeros(1000), sampler=sgld(5e-6), num_steps=3000, burn_in=2950, num_chains=2)
+    assert (result.status == sj.Status.NOT_SETTLED).all()
+
+
+@pytest.mark.parametrize("batch_size", [None, 128])
+def test_chains_survive_a_curvature_that_grows(batch_size):
+    problem = polynomial(lambda a, b: a**2 * b**6, 0, 0)
+    result = estimate(problem, num_chains=64, batch_size=batch_size)
+    assert np.isfinite(result.per_chain).all()
+    if batch_size is None:
+        assert result.check().llc == pytest.approx(problem.answer()[0], rel=0.05)
+    else:
+        assert not result.ok or result.llc == pytest.approx(problem.answer()[0], rel=0.15)
+
+
+def test_one_chains_error_covers_the_answer():
+    problem = polynomial(lambda a, b: a**2 + b**4, 0, 0)
+    exact, _ = problem.answer()
+    results = [
+        sj.estimate_llc(key, *problem[:3], num_chains=1) for key in jax.random.split(KEY, 60)
+    ]
+    assert sum(abs(r.llc - exact) < 2 * r.stderr for r in results) >= 53
