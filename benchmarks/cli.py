@@ -20,6 +20,7 @@ COMMANDS = {
     "speed": "speed.table",
     "degree-speed": "speed.degree",
     "scaling": "speed.scaling",
+    "counts": "speed.counts",
     "llc-sweep": "studies.llc_sweep",
     "generalization": "studies.generalization",
     "grokking": "studies.grokking",

@@ -69,7 +69,7 @@ def time_library(column: str, case: Case, repeats: int) -> Cell:
 def time_floor(case: Case, repeats: int) -> Cell:
     """The fastest way to take bare gradient steps, and the time to compile one."""
     weights, data = jax.device_put(case.arrays())
-    step, rows = jax.jit(functools.partial(_descend, case)), np.arange(case.batch_size)
+    step, rows = jax.jit(functools.partial(descend, case)), np.arange(case.batch_size)
     compiling = {"compile": timed(lambda: step(weights, rows, data), repeats).compile}
     if not (case.convolves and jax.default_backend() == "cpu"):
         return _time_scans(case, weights, data, repeats) | compiling
@@ -107,7 +107,7 @@ def _per_step(timing: Timing, steps: int) -> Cell:
     return {"step": timing.median / steps, "repeats": [x / steps for x in timing.repeats]}
 
 
-def _descend(case: Case, weights: Weights, rows: Any, data: Any) -> Any:
+def descend(case: Case, weights: Weights, rows: Any, data: Any) -> Any:
     batch = jax.tree.map(lambda x: x[rows], data)
     with jax.default_matmul_precision("highest"):
         gradient = jax.grad(lambda w: case.loss_fn(w, batch).mean())(weights)
@@ -122,7 +122,7 @@ def _time_scans(case: Case, weights: Weights, data: Any, repeats: int) -> Cell:
 
     def run(weights: Weights, data: Any, rows: Any) -> Any:
         def chain(rows: Any) -> Any:
-            return jax.lax.scan(lambda w, r: (_descend(case, w, r, data), None), weights, rows)[0]
+            return jax.lax.scan(lambda w, r: (descend(case, w, r, data), None), weights, rows)[0]
 
         return jax.vmap(chain)(rows) if len(rows) > 1 else chain(rows[0])
 

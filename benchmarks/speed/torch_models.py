@@ -56,8 +56,8 @@ def transformer_loss(weights: Weights, tokens: Any, targets: Any) -> Any:
     x = functional.embedding(tokens, embedding) + positions
     while len(rest) > 2:
         projected = dense(norm(x)).reshape(*x.shape[:2], 3, num_heads(x.shape[-1]), -1)
-        heads = projected.permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        query, key, value = projected.permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + dense(attended.transpose(1, 2).flatten(2))
         x = x + dense(functional.gelu(dense(norm(x)), approximate="tanh"))
     logits = norm(x) @ embedding.T

@@ -51,9 +51,15 @@ def settings(problem: Problem, group: str) -> dict[str, dict[str, Any]]:
 
 
 def runs(problem: Problem, group: str, key: Any) -> list[list[Any]]:
-    found, fixed = [], {"localization": problem.localization, "progress": False}
+    found, fixed = [], dict[str, Any](localization=problem.localization, progress=False)
     for i, (name, options) in enumerate(settings(problem, group).items()):
-        result = sj.estimate_llc(jax.random.fold_in(key, i), *problem[:3], **fixed | options)
+        result = sj.estimate_llc(
+            jax.random.fold_in(key, i),
+            problem.loss_fn,
+            problem.params,
+            problem.data,
+            **fixed | options,
+        )
         outcome = brief(result) | {"setting": name}
         found.append([outcome[field] for field in FIELDS])
     return found

@@ -9,6 +9,8 @@ import pytest
 from problems import assert_same_chains, compilations, run_regression, unchecked
 
 import simplicity_jax as sj
+from benchmarks.speed import counts
+from benchmarks.speed.models import Case
 from simplicity_jax._src.core import devices
 from simplicity_jax._src.core.backend import Habits
 from simplicity_jax._src.core.control import is_traced
@@ -169,3 +171,20 @@ def test_only_programs_that_run_alone_exchange_data_between_devices(monkeypatch,
     monkeypatch.setattr(devices.Placement, "call", watched)
     run_regression(sampler=None, devices=jax.devices()[:2], driver=driver)
     assert len(texts) > 2 and not re.search("all-gather|all-reduce", "".join(texts.values()))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the limits were measured on CPU")
+def test_a_step_plans_little_more_than_a_bare_gradient_step():
+    row = counts.measure(Case("linear", 160, 128, 0, depth=2, n=256))
+    operations, passes, copies = counts.excess(row, "SGLD")
+    assert operations < 1.15 and passes < 6 and copies < 7
+    operations, passes, copies = counts.excess(row, "default")
+    assert operations < 1.45 and passes < 22 and copies < 10
+
+
+def test_a_large_model_is_inspected_in_parts_to_the_same_result(monkeypatch):
+    whole = run_regression(sampler=None, driver="host")
+    monkeypatch.setattr(layout, "_LARGE_MODEL", 0)
+    parts = run_regression(sampler=None)
+    for name, value in vars(whole.diagnostics).items():
+        np.testing.assert_allclose(getattr(parts.diagnostics, name), value, 1e-2, 1e-4)

@@ -11,6 +11,8 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 _CPU_VECTORISED_WORK = 100_000  # weights times batch size
 _CPU_MEMORY = 2 * 2**30  # allowed for vectorised chains; only small models are vectorised there
 _ACCELERATOR_SHORT_STEP = 2e9  # weights times examples: less than a visit to the host takes
+# By default XLA orders work on CPU for concurrency, which keeps every temporary alive.
+FRUGAL_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Habits(NamedTuple):

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,8 @@ def exact_llc(
     sizes = check_count("num_chains", num_chains), check_count("num_sweeps", num_sweeps, minimum=16)
     check_size(24, num_chains=sizes[0], num_sweeps=sizes[1])
     quantity = check_positive("nbeta", nbeta), check_positive("localization", localization)
-    run, given = functools.partial(_estimate, *sizes), (seed, list(layers), *quantity)
+    run = functools.partial(_estimate, *sizes)
+    given: tuple[Any, ...] = (seed, list(layers), *quantity)
     if is_traced(given):
         like = [jax.ShapeDtypeStruct((), jnp.result_type(kind)) for kind in (float, float, bool)]
         return ExactResult(*jax.pure_callback(run, like, *given, vmap_method="sequential"))

@@ -185,7 +185,7 @@ def _most_directions(size: int) -> int:
     return min(size, _MOST_DIRECTIONS, _MOST_ENTRIES // size)
 
 
-def _split(flat: Array, like: Weights) -> Weights:
+def _split(flat: Any, like: Weights) -> Weights:
     names, xp = sorted(like), flat.__array_namespace__()
     parts = xp.split(flat, np.cumsum([like[name].size for name in names])[:-1])
     return {

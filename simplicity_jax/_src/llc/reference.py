@@ -55,7 +55,7 @@ def prepare_reference(
 
     mixing = functools.partial(layout.placement.call, mixes_tasks=True)
 
-    def probe(found: tuple[Any, ...], row: tuple[Any, Batch]) -> tuple[Losses, Weights, Any]:
+    def probe(found: tuple[Any, ...], row: tuple[Any, Batch]) -> tuple[Any, ...]:
         answer = evaluate(layout, objective, positions, layout.constrain(row[1]))
         return *mixing(_subtract, found[1], answer), answer[1] if look.directions else None
 
@@ -84,8 +84,8 @@ def prepare_reference(
                 losses, gradient = evaluate(layout, objective, positions, placed, shares)
             else:
                 losses = layout.apply((_losses,), objective, placed)
-            gradient = gradient if with_gradient else None
-            return mixing(_add, total, batch.rows, shares, losses, gradient)
+            added = gradient if with_gradient else None
+            return mixing(_add, total, batch.rows, shares, losses, added)
 
         table = np.broadcast_to(np.zeros((), losses.dtype), data.n)
         total = zeros((table, objective.origin if with_gradient else None))

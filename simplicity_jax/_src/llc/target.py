@@ -61,8 +61,8 @@ class LocalView:
         self.nbeta, self.localization = target.nbeta, target.localization
         self.origin, self.dimension = objective.origin, objective.model.dimension
         self.parts: Mapping[str, Sequence[int]] = {PACKED: objective.packing.sizes}
-        self.resolution, self.stiffness = objective.resolution, reference.stiffness
-        self.exact = objective.data.whole
+        self.resolution, self._stiffness = objective.resolution, reference.stiffness
+        self._exact = objective.data.whole
         self.masked = objective.model.masked
         self.evaluations: Any = 0.0
         self._objective, self._reference, self._position = objective, reference, position
@@ -100,7 +100,7 @@ class LocalView:
         return self.evaluate(self.origin)[1]
 
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
-        return self.with_prior(position, self.evaluate(position, batch)[1])
+        return self._energy_at(position, batch)[1]
 
     def potential(self, position: Weights) -> Scalar:
         losses = self._objective.losses(position, self._batches[0])
@@ -122,6 +122,10 @@ class LocalView:
         return jax.tree.map(
             lambda g, d: self.nbeta * g + self.localization * d, loss_gradient, offset
         )
+
+    def _energy_at(self, position: Weights, batch: int = 0) -> tuple[Scalar, Weights]:
+        excess, gradient = self.evaluate(position, batch)
+        return excess, self.with_prior(position, gradient)
 
     def _corrected(self, position: Weights, batch: int) -> tuple[Scalar, Weights, Losses]:
         losses, gradient = self._raw(position, batch)

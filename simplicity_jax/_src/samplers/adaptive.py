@@ -10,8 +10,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from simplicity_jax._src.core.checks import Scalar, check_positive
 from simplicity_jax._src.objective.model import Weights
-from simplicity_jax._src.samplers.base import FullLocal as Local
-from simplicity_jax._src.samplers.base import Sampler, StepScales
+from simplicity_jax._src.samplers.base import Local, Sampler, StepScales
 from simplicity_jax._src.samplers.metropolis import adjusted_step
 from simplicity_jax._src.samplers.momentum import baoab, baoab_mobility
 from simplicity_jax._src.samplers.noise import draw_noise
@@ -38,7 +37,7 @@ class AdaptiveState(NamedTuple):
     moments: Factors  # mean squares of the gradient
     scale: Factors  # M^(-1/2)
     tuning: Tuning
-    softness: Scalar | None  # the curvature that `local.stiffness` is brought down to
+    softness: Scalar | None  # the curvature that `local._stiffness` is brought down to
 
 
 class Adaptive(Sampler):
@@ -59,7 +58,7 @@ class Adaptive(Sampler):
             constant_factors(position, _lightest_mass(local)),
             constant_factors(position, 1.0),
             tuning,
-            local.stiffness and zero + local.stiffness.rest,
+            None if local._stiffness is None else zero + local._stiffness.rest,
         )
 
     def step(
@@ -106,11 +105,11 @@ class Adaptive(Sampler):
     ) -> tuple[Weights, AdaptiveState]:
         def potential(at: Weights) -> tuple[Scalar, Weights]:
             excess, slope = (
-                (local.excess, local.loss_gradient) if at is position else local.evaluate(at)
+                (local.excess, local.gradient) if at is position else local._energy_at(at)
             )
             offset = local.offset(at, local.origin)
             prior = (local.localization + _grip(local)) / 2 * local.inner(offset, offset)
-            return excess + prior, self._force(state, local, at, local.with_prior(at, slope))
+            return excess + prior, self._force(state, local, at, slope)
 
         tuning, soften = state.tuning, functools.partial(self._soften, state, local)
         sizes = optax.tree.scale(tuning.time_step, expand(state.scale))
@@ -181,9 +180,9 @@ class Adaptive(Sampler):
     def _soften(
         self, state: AdaptiveState, local: Local, tree: Weights, power: float = 0.5
     ) -> Weights:
-        if local.stiffness is None or state.softness is None:
+        if local._stiffness is None or state.softness is None:
             return tree
-        return local.stiffness.soften(tree, state.softness, power)
+        return local._stiffness.soften(tree, state.softness, power)
 
     def scales(self, state: AdaptiveState) -> StepScales:
         tuning = state.tuning
@@ -214,7 +213,7 @@ def _is_sane(local: Local) -> Scalar:
 
 
 def _is_adjusted(local: Local) -> bool:
-    return local.exact and sum(w.size for w in local.origin.values()) <= _MOST_ADJUSTED
+    return local._exact and sum(w.size for w in local.origin.values()) <= _MOST_ADJUSTED
 
 
 def _lightest_mass(local: Local) -> Scalar:

@@ -51,18 +51,12 @@ class Local(Protocol):
     def potential(self, position: Weights) -> Scalar:
         """U - U(w*) on this step's batch, as a differentiable function."""
 
+    # The rest serves the default sampler, and may change.
+    _exact: bool  # whether every batch is all the data
+    _stiffness: Stiffness | None
 
-class FullLocal(Local, Protocol):
-    """What the default sampler reads besides."""
-
-    exact: bool  # whether every batch is all the data
-    stiffness: Stiffness | None
-
-    def evaluate(self, position: Weights) -> tuple[Scalar, Weights]:
-        """`excess` and `loss_gradient` anywhere."""
-
-    def with_prior(self, position: Weights, loss_gradient: Weights) -> Weights:
-        """The gradient of U, from that of L."""
+    def _energy_at(self, position: Weights) -> tuple[Scalar, Weights]:
+        """`excess` and `gradient` anywhere."""
 
 
 class StepScales(NamedTuple):
@@ -102,7 +96,7 @@ class Sampler(struct.PyTreeNode):
     prefers_control_variates: ClassVar[bool] = False
     # False lets `burn_in` and `num_steps` be traced, so that other lengths share a program.
     _needs_static_lengths: ClassVar[bool] = True
-    _softens: ClassVar[bool] = False  # whether it reads `local.stiffness`
+    _softens: ClassVar[bool] = False  # whether it reads `local._stiffness`
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> PyTree:
         """The state that a chain carries beside its position."""

@@ -114,7 +114,11 @@ def _decode(node: dict[str, Any], archive: Mapping[str, Any]) -> Any:
         return array.astype(jnp.dtype(node["dtype"]), copy=False) if is_float(array) else array
     if "class" in node:
         static: Any = {"settings": FrozenDict(node["settings"])} if "settings" in node else {}
-        return _CLASSES[node["class"]](**_decode(node["fields"], archive), **static)
+        fields = _decode(node["fields"], archive)
+        if node["class"] == "Diagnostics":  # format version 1 has fewer
+            unknown = np.full_like(fields["rhat"], np.nan)
+            fields = {field.name: unknown for field in dataclasses.fields(Diagnostics)} | fields
+        return _CLASSES[node["class"]](**fields, **static)
     if "dict" in node:
         return {_decode_key(key): _decode(value, archive) for key, value in node["dict"]}
     if "list" in node:

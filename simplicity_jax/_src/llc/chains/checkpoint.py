@@ -92,7 +92,7 @@ class Checkpointer:
             ],
         }
         if sum(c.count for c in groups if c.walkers is None) == identity["num_chains"]:
-            reference = reference.replace(table=None, gradient=None)
+            reference = reference.replace(table=None, gradient=None, stiffness=None)
         trees = {"reference": reference} | {f"chains{i}": c for i, c in enumerate(groups)}
         names = [_names(tree, prefix) for prefix, tree in trees.items()]
         arrays = dict(zip(*map(jax.tree.leaves, (names, list(trees.values()))), strict=True))

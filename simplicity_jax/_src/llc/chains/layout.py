@@ -1,5 +1,6 @@
 """How chains are compiled and spread: together or in turn, in loops or step by step."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -7,7 +8,8 @@ import jax
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.backend import habits
+from simplicity_jax._src.core.backend import FRUGAL_OPTIONS, habits
+from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement, spec_of
 from simplicity_jax._src.llc.chains.schedule import BLOCK
 from simplicity_jax._src.objective.cost import Cost
@@ -34,6 +36,7 @@ class Layout(NamedTuple):
     width: int  # chains vectorised on each lane
     stepwise: bool  # the host calls one program for every gradient, and others in between
     large_program: bool
+    frugal: bool  # spend time to hold fewer copies of the weights
     fixed_count: bool  # a loop always takes BLOCK steps, and drops those that it does not need
     page: int  # segments in one compiled call
     stride: int  # steps between looks at the clock
@@ -48,7 +51,10 @@ class Layout(NamedTuple):
 
         With `own`, the first of `each` is updated in place.
         """
-        return self.placement.call(_apply_in_place if own else _apply, call, self, shared, *each)
+        frugal = self.frugal and not is_traced(
+            shared, each
+        )  # only an outermost program takes options
+        return self.placement.call(_compiled(own, frugal), call, self, shared, *each)
 
     def constrain(self, chains: PyTree) -> PyTree:
         """Shard whatever has a weight's name and shape as that weight is sharded."""
@@ -72,8 +78,10 @@ def _on_each_chain(call: tuple[Any, ...], layout: Layout, shared: PyTree, *each:
     return layout.constrain(spread(shared, each))
 
 
-_apply = jax.jit(_on_each_chain, static_argnums=(0, 1))
-_apply_in_place = jax.jit(_on_each_chain, static_argnums=(0, 1), donate_argnums=3)
+@functools.cache
+def _compiled(in_place: bool, frugal: bool) -> Any:
+    options: Any = {"compiler_options": FRUGAL_OPTIONS} if frugal else {}
+    return jax.jit(_on_each_chain, static_argnums=(0, 1), donate_argnums=(3,) * in_place, **options)
 
 
 def choose_layout(
@@ -103,6 +111,7 @@ def choose_layout(
         math.ceil(per_lane / rounds),
         stepwise,
         large_program,
+        size >= _LARGE_MODEL,
         backend.branches_are_slow and not observed,  # draws can leave most of a loop idle
         page,
         min(steps, BLOCK) if stepwise else page * BLOCK,

@@ -14,7 +14,7 @@ from simplicity_jax._src.core.control import for_each, is_traced, when, zeros_of
 from simplicity_jax._src.core.devices import vary_like
 from simplicity_jax._src.llc.chains import moves
 from simplicity_jax._src.llc.chains.evaluations import Performer, origins
-from simplicity_jax._src.llc.chains.inspection import Inspection
+from simplicity_jax._src.llc.chains.inspection import PARTS, Inspection
 from simplicity_jax._src.llc.chains.layout import Layout
 from simplicity_jax._src.llc.chains.moves import Log, Problem, Ticket, Walker
 from simplicity_jax._src.llc.chains.schedule import BLOCK, NO_SLOT, Schedule, Segment
@@ -138,13 +138,15 @@ class _Stepper:
         else:
             walkers, log = self._part_of_block(segment, steps, walkers)
             logs.append(log)
-        inspect = self._move(moves.inspect, segment.stop, after)
-        return if_due(segment.inspection != NO_SLOT, inspect), logs
+        for parts in [(part,) for part in PARTS] if layout.frugal else [PARTS]:
+            inspect = self._move(moves.inspect(parts), segment.stop, after)
+            walkers = if_due(segment.inspection != NO_SLOT, inspect)
+        return walkers, logs
 
     def _whole_block(self, segment: Segment, tickets: Ticket, walkers: Walker) -> Any:
         """Steps past the segment's end are computed and dropped."""
 
-        def take(walkers: Walker, i: Array) -> tuple[Walker, Log]:
+        def take(walkers: Walker, i: Any) -> tuple[Walker, Log]:
             moved, log = self._step(segment, tickets, i, walkers)
             return optax.tree.where(segment.start + i < segment.stop, moved, walkers), log
 
@@ -248,8 +250,9 @@ def _note(layout: Layout, record: Record, page: Segment, logs: list[Log]) -> Rec
                 ),
                 baseline=record.baseline + gain / page.stop[-1],
             )
+        seen = {name: getattr(record.inspections, name) for name in log.inspection or ()}
         record = record._replace(
-            inspections=write(page.inspection, record.inspections, log.inspection),
+            inspections=record.inspections._replace(**write(page.inspection, seen, log.inspection)),
             observables=write(page.draw, record.observables, log.observables),
             evaluations=record.evaluations
             + (spent is not None and spent.reshape(-1, chains).sum(0)),

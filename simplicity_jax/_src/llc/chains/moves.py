@@ -14,7 +14,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, is_float
 from simplicity_jax._src.core.keys import KeyWords, as_key
-from simplicity_jax._src.llc.chains.inspection import Inspection, inspect_position
+from simplicity_jax._src.llc.chains.inspection import Part, Subject
 from simplicity_jax._src.llc.chains.schedule import Segment
 from simplicity_jax._src.llc.target import LocalView, Target
 from simplicity_jax._src.objective.data import Batch, Data
@@ -60,7 +60,7 @@ class Log(NamedTuple):
     evaluations: Scalar | None = None
     excess: Scalar | None = None
     baseline: Scalar | None = None
-    inspection: Inspection | None = None
+    inspection: dict[str, Scalar] | None = None
     observables: dict[str, PyTree] | None = None
 
 
@@ -114,12 +114,19 @@ def adapt(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple
     )
 
 
-def inspect(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple[Walker, Log]:
-    soften = functools.partial(sampler._soften, walker.state, local)
-    found = inspect_position(key, walker.position, local, sampler.scales(walker.state), soften)
-    return walker, Log(
-        jnp.asarray(local.evaluations, float), inspection=optax.tree.cast(found, local.nbeta.dtype)
-    )
+@functools.cache
+def inspect(parts: tuple[Part, ...]) -> Move:
+    def move(sampler: Sampler, key: Any, walker: Walker, local: LocalView) -> tuple[Walker, Log]:
+        soften = functools.partial(sampler._soften, walker.state, local)
+        subject = Subject(key, walker.position, local, sampler.scales(walker.state), soften)
+        found = {
+            name: jnp.asarray(value, local.nbeta.dtype)
+            for part in parts
+            for name, value in part(subject).items()
+        }
+        return walker, Log(jnp.asarray(local.evaluations, float), inspection=found)
+
+    return move
 
 
 def observe(problem: Problem, position: Weights) -> Log:

@@ -1,11 +1,12 @@
 """Convergence statistics of (chain, draw) arrays. They equal NumPyro's, in NumPy or in JAX."""
 
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from simplicity_jax._src.core.checks import Scalar
 
 Draws = Float[Array, "chain draw"]
-Kept = Bool[Array, " chain"]
+Kept = Bool[Array | np.ndarray, " chain"]
 
 _BLOCKS = 32
 

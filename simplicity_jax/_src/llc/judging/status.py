@@ -1,7 +1,6 @@
 """Whether an estimate can be trusted, and what to change if not."""
 
 import enum
-import math
 from typing import Any
 
 from flax import struct
@@ -108,10 +107,10 @@ class Diagnostics(struct.PyTreeNode):
     noise_bias: Scalar
     descent: Scalar
     descent_stderr: Scalar
-    explored: Scalar = math.nan
-    explored_stderr: Scalar = math.nan
-    quadratic_bound: Scalar = math.nan
-    rounding: Scalar = math.nan
+    explored: Scalar
+    explored_stderr: Scalar
+    quadratic_bound: Scalar
+    rounding: Scalar
 
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
