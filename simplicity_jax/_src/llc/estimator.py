@@ -169,7 +169,7 @@ def estimate_llc(
             prepare = _prepare_compiled if traced else prepare_reference
             reference = prepare(look, layout, feed, objective, batches, *quantity)
         target = Target(objective, placement.put(reference, objective.origin), *quantity)
-        problem = Problem(chain_key, target, sampler, watched, lengths)
+        problem = Problem(chain_key, target, sampler, watched, lengths, type(sampler))
         if traced:
             record = run_traced(problem, layout, schedule, num_chains)
         else:

@@ -26,6 +26,7 @@ class Skeleton(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     treedef: Any
     graphdef: Any
+    classes: int  # the treedef's hash; in JAX 0.10 its equality ignores which dataclass a node is
 
 
 class Model(struct.PyTreeNode):
@@ -53,7 +54,7 @@ class Model(struct.PyTreeNode):
         self, fn: Callable[..., Any], arrays: Mapping[str, Array], args: tuple[Any, ...]
     ) -> tuple[Any, list[Array], bool]:
         """The output, the batch statistics afterwards, and whether any state was written to."""
-        names, constants, treedef, graphdef = self.skeleton
+        names, constants, treedef, graphdef, _ = self.skeleton
         values = {**dict(constants), **arrays}
         params, state = treedef.unflatten([values[name] for name in names]), []
         if graphdef is not None:
@@ -114,7 +115,8 @@ def split_model(params: Any) -> Model:
             fixed[name] = jnp.asarray(leaf.value)
         else:
             constants[name] = leaf.value
-    skeleton = Skeleton(tuple(leaves), tuple(constants.items()), jax.tree.structure(tree), graphdef)
+    treedef = jax.tree.structure(tree)
+    skeleton = Skeleton(tuple(leaves), tuple(constants.items()), treedef, graphdef, hash(treedef))
     return Model(weights, fixed, {}, _shared(skeleton))
 
 

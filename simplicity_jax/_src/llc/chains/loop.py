@@ -19,7 +19,6 @@ from simplicity_jax._src.llc.chains.layout import Layout
 from simplicity_jax._src.llc.chains.moves import Log, Problem, Ticket, Walker
 from simplicity_jax._src.llc.chains.schedule import BLOCK, NO_SLOT, Schedule, Segment
 from simplicity_jax._src.objective.data import Feed
-from simplicity_jax._src.samplers.base import Sampler
 
 
 class Record(NamedTuple):
@@ -80,7 +79,7 @@ class Run:
 
     def finish(self, chains: Chains) -> Chains:
         assert chains.walkers is not None
-        given = self.layout, self.problem.sampler, chains.walkers.state, chains.record
+        given = self.layout, self.problem, chains.walkers.state, chains.record
         record = self.layout.placement.call(_finish, *given, mixes_tasks=True)
         return chains.replace(walkers=None, record=record)
 
@@ -261,7 +260,7 @@ def _note(layout: Layout, record: Record, page: Segment, logs: list[Log]) -> Rec
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _finish(layout: Layout, sampler: Sampler, states: PyTree, record: Record) -> Record:
-    tuned = jax.vmap(sampler.report, axis_size=layout.round_size)(states)
+def _finish(layout: Layout, problem: Problem, states: PyTree, record: Record) -> Record:
+    tuned = jax.vmap(problem.sampler.report, axis_size=layout.round_size)(states)
     evaluations = record.evaluations + tuned.pop("gradient_evaluations", 0)
     return layout.placement.gather(record._replace(tuned=tuned, evaluations=evaluations))

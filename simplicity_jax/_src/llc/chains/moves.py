@@ -40,6 +40,8 @@ class Problem(struct.PyTreeNode):
     sampler: Sampler
     observables: dict[str, jax.tree_util.Partial]
     lengths: Static | tuple[Int[Array, ""], Int[Array, ""]]  # burn_in and num_steps
+    # JAX 0.10 takes two dataclasses of one shape for equal, and can run one's program on the other.
+    sampler_type: type = struct.field(pytree_node=False)
 
 
 class Walker(NamedTuple):
