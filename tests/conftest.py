@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -14,6 +15,14 @@ if jax.__version_info__ < (0, 11):  # its older code generator takes half the ti
         os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
     )
 matplotlib.use("Agg")
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_collector():
+    """JAX's caches grow to millions of objects, which every full collection would walk again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
