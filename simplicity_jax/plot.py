@@ -1,15 +1,25 @@
 """Plots. Each draws on `ax`, or on a new figure, and returns the axes.
 
-Error bars and bands are two standard errors. A cross marks an estimate that is not `ok`.
+Error bars and bands are two standard errors. A cross marks an estimate that is not `ok`,
+a triangle one that is `FAR`, and a square one that is `CURVATURE_ONLY`.
 """
 
 from simplicity_jax._src.toolkit.plot import (
     along_training,
     by_layer,
+    calibration,
     path_fit,
     sensitivity,
     spectrum,
     traces,
 )
 
-__all__ = ["along_training", "by_layer", "path_fit", "sensitivity", "spectrum", "traces"]
+__all__ = [
+    "along_training",
+    "by_layer",
+    "calibration",
+    "path_fit",
+    "sensitivity",
+    "spectrum",
+    "traces",
+]

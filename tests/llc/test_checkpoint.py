@@ -134,8 +134,8 @@ def test_a_truncated_checkpoint_gets_a_clear_error(finished, tmp_path, part):
 
 def test_a_later_format_is_refused(finished, tmp_path):
     header = next(shutil.copytree(finished, tmp_path / "copy").glob("chains_*/header/metadata"))
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 3}))
-    with pytest.raises(ValueError, match="format version 3"):
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 4}))
+    with pytest.raises(ValueError, match="format version 4"):
         run_regression(checkpoint_dir=tmp_path / "copy")
 
 
@@ -194,7 +194,7 @@ def test_any_folder_name_resumes_and_others_files_are_left_alone(tmp_path, monke
     assert np.all(run_regression(checkpoint_dir=name).trace[:, 1:])
     assert all(path.read_text() == "theirs" for path in foreign) and not (tmp_path / "~").exists()
     header = json.loads((folder / "chains_4/header/metadata").read_text())
-    assert (header["format_version"], header["library_version"]) == (2, sj.__version__)
+    assert (header["format_version"], header["library_version"]) == (3, sj.__version__)
 
 
 def test_an_address_stays_an_address(tmp_path, monkeypatch):

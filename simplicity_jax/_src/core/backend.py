@@ -11,8 +11,6 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 _CPU_VECTORISED_WORK = 100_000  # weights times batch size
 _CPU_MEMORY = 2 * 2**30  # allowed for vectorised chains; only small models are vectorised there
 _ACCELERATOR_SHORT_STEP = 2e9  # weights times examples: less than a visit to the host takes
-# By default XLA orders work on CPU for concurrency, which keeps every temporary alive.
-FRUGAL_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Habits(NamedTuple):
@@ -31,6 +29,16 @@ def habits(device: Any, convolves: bool, work: int) -> Habits:
     # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
     # A branch, or a loop of unknown length, has the host read its condition from the device.
     return Habits(not convolves, False, work < _ACCELERATOR_SHORT_STEP, memory)
+
+
+def frugal_options(elementwise: bool) -> dict[str, str]:
+    """Compiler options for a program on large weights.
+
+    By default XLA orders work on CPU for concurrency, which keeps every temporary alive. It also
+    hands sums to YNNPACK, and stores each term for it; that library pays only for products.
+    """
+    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    return options | ({"xla_cpu_experimental_ynn_fusion_type": ""} if elementwise else {})
 
 
 def run_alone(program: Callable[..., Any], *args: Any) -> Any:

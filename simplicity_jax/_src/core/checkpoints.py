@@ -21,7 +21,7 @@ from jaxtyping import PyTree
 from simplicity_jax._src.core.files import VERSION
 from simplicity_jax._src.core.keys import is_key
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Header = dict[str, Any]
 
 
@@ -52,7 +52,7 @@ class Folder:
                 continue  # a bucket has no rename, so a save that was cut off bears its final name
             try:
                 header = _read_header(path)
-                if header["format_version"] in (1, FORMAT_VERSION):
+                if header["format_version"] in range(1, FORMAT_VERSION + 1):
                     found, self._sound = (header, self._read_arrays(path, header)), number
                     break
             except (MemoryError, PermissionError):

@@ -94,6 +94,10 @@ class Placement:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, P()))
 
+    def read(self, tree: PyTree) -> PyTree:
+        """Small results as NumPy arrays, on every process."""
+        return jax.device_get(self.call(self.gather, tree, mixes_tasks=True))
+
 
 def plan_placement(devices: Devices, weights: PyTree) -> Placement:
     """Read `devices=`. Without it, weights that lie on a mesh bring that mesh along."""

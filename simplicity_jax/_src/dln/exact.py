@@ -16,6 +16,7 @@ from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.dln.teachers import INPUT_RANGE
 from simplicity_jax._src.llc.judging import diagnostics
+from simplicity_jax._src.llc.localization import Localization, read_localization
 
 Matrix = Float[np.ndarray, "in out"]
 _ROUNDED = "Rounding broke the sampler down. Use fewer layers, a lower nbeta or more localization."
@@ -44,7 +45,7 @@ def exact_llc(
     layers: Sequence[ArrayLike],
     *,
     nbeta: ArrayLike,
-    localization: ArrayLike = 1.0,
+    localization: Localization = 1.0,
     num_sweeps: int = 400,
     num_chains: int = 2,
 ) -> ExactResult:
@@ -72,8 +73,9 @@ def exact_llc(
         raise ValueError(f"layers must be matrices that multiply in order; got shapes {shapes}.")
     sizes = check_count("num_chains", num_chains), check_count("num_sweeps", num_sweeps, minimum=16)
     check_size(24, num_chains=sizes[0], num_sweeps=sizes[1])
-    quantity = check_positive("nbeta", nbeta), check_positive("localization", localization)
-    run = functools.partial(_estimate, *sizes)
+    gamma, is_relative = read_localization(localization)
+    quantity = check_positive("nbeta", nbeta), check_positive("localization", gamma)
+    run = functools.partial(_estimate, *sizes, is_relative)
     given: tuple[Any, ...] = (seed, list(layers), *quantity)
     if is_traced(given):
         like = [jax.ShapeDtypeStruct((), jnp.result_type(kind)) for kind in (float, float, bool)]
@@ -87,12 +89,22 @@ def exact_llc(
 
 
 def _estimate(
-    num_chains: int, num_sweeps: int, seed: Array, layers: list[Array], *quantity: float
+    num_chains: int,
+    num_sweeps: int,
+    is_relative: bool,
+    seed: Array,
+    layers: list[Array],
+    *quantity: float,
 ) -> list[np.ndarray]:
     rng, origin = np.random.default_rng(np.asarray(seed)), [np.asarray(w, float) for w in layers]
     if not all(np.isfinite(w).all() for w in origin):
         raise ValueError("layers holds NaN or infinity.")
-    gibbs = _Gibbs(rng, origin, *map(float, quantity))
+    nbeta, gamma = map(float, quantity)
+    if is_relative:  # in units of each layer's size, the product is smaller by all of them
+        sizes = [np.sqrt(np.mean(w**2)) for w in origin]
+        origin = [w / (size or 1) for w, size in zip(origin, sizes, strict=True)]
+        nbeta *= np.prod(sizes) ** 2
+    gibbs = _Gibbs(rng, origin, nbeta, gamma)
     with np.errstate(all="ignore"):
         try:
             runs = np.array([gibbs.run(num_sweeps, scattered=i > 0) for i in range(num_chains)])
@@ -103,7 +115,7 @@ def _estimate(
         stderr = diagnostics.standard_error(expected, kept)
         drift, drift_stderr = diagnostics.drift(expected, kept)
         # The loss that the drawn weights have must be the one that their distribution promises.
-        sound = abs((realised - expected).mean()) < 6 * np.sqrt(llc / expected.size) + 2e-3 * llc
+        sound = abs((realised - expected).mean()) <= 6 * np.sqrt(llc / expected.size) + 2e-3 * llc
         settled = abs(drift) <= max(4 * drift_stderr, 0.01 * llc)
         settled &= not diagnostics.split_rhat(expected, kept) > 1.2 or stderr < 0.01 * llc
     estimate = np.where(sound, [llc, stderr], np.nan).astype(jnp.result_type(float))

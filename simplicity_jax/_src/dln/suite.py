@@ -5,7 +5,6 @@ import json
 import math
 import pathlib
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ import jax
 
 from simplicity_jax._src.core.files import VERSION, replace_atomically
 from simplicity_jax._src.dln.teachers import CLASSES, Teacher, make_teacher
-from simplicity_jax._src.llc.estimator import UNRELIABLE, estimate_llc
+from simplicity_jax._src.llc.estimator import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.samplers.adaptive import adaptive
@@ -76,8 +75,7 @@ class Trial:
             "batch_size": self.batch_size,
             "matmul_precision": self.matmul_precision,
         }
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", UNRELIABLE)  # the row says so
+        with quietly():
             params = teacher.layers if layers is None else layers
             return estimate_llc(key, loss_fn, params, data, **settings | overrides)
 

@@ -28,6 +28,10 @@ from simplicity_jax._src.samplers.base import Sampler
 
 Observables = dict[str, jax.tree_util.Partial]
 _DEFAULT_DRAWS = 1000
+_LONGEST_TUNING = 2000  # steps, where num_steps is only a ceiling
+_MOST_BATCHES = 8  # on which L(0) is taken
+_EXAMPLES_FOR_ZERO = 2048
+_STEPS_PER_BATCH = 400
 _MOST_IDLE = 2**22  # frozen weights that a chain carries, to spare another compilation
 
 
@@ -48,21 +52,29 @@ def read_observables(observables: Any) -> Observables:
 
 
 def read_schedule(
-    num_chains: Any, num_steps: Any, burn_in: Any, thin: Any, watched: Observables, sampler: Sampler
+    num_chains: Any, lengths: tuple[Any, ...], watched: Observables, sampler: Sampler
 ) -> Schedule:
+    """`lengths` is `num_steps`, `burn_in`, `thin` and `tolerance`."""
+    num_steps, burn_in, thin, tolerance = lengths
     num_steps = check_count("num_steps", num_steps)
     check_size(28, num_steps=num_steps)
     check_size(20, num_chains=check_count("num_chains", num_chains))
     check_size(30, num_steps=num_steps, num_chains=int(num_chains))
-    burn_in = num_steps // 2 if burn_in is None else check_count("burn_in", burn_in, minimum=0)
-    if burn_in >= num_steps:
+    if isinstance(tolerance, jax.core.Tracer):
+        raise TypeError("tolerance must be a Python number (static under jit).")
+    tolerance = tolerance if tolerance is None else check_positive("tolerance", tolerance, below=1)
+    drops_half = tolerance is not None and burn_in is None
+    if burn_in is None:
+        burn_in = min(num_steps // 2, _LONGEST_TUNING) if drops_half else num_steps // 2
+    if (burn_in := check_count("burn_in", burn_in, minimum=0)) >= num_steps:
         raise ValueError(
             f"burn_in ({burn_in}) leaves no step of num_steps ({num_steps}), which includes it. "
             "Lower burn_in or raise num_steps."
         )
     default_thin = math.ceil((num_steps - burn_in) / _DEFAULT_DRAWS)
     thin = default_thin if thin is None else check_count("thin", thin)
-    return Schedule(num_steps, burn_in, thin if watched else None, sampler.adapts)
+    thin = thin if watched else None
+    return Schedule(num_steps, burn_in, thin, sampler.adapts, tolerance, drops_half)
 
 
 def read_arithmetic(microbatches: Any, dtype: Any, matmul_precision: str | None) -> Arithmetic:
@@ -99,8 +111,8 @@ def read_objective(
     devices: Devices,
     may_shrink: bool,
     first_order: list[str] | None,
-) -> tuple[Objective, Placement, tuple[Batch, Batch]]:
-    """`model` is `loss_fn`, `params` and `mask`. Two batches come with the objective."""
+) -> tuple[Objective, Placement]:
+    """`model` is `loss_fn`, `params` and `mask`."""
     (loss_fn, params, mask), (data, feed), parts = model, opened, arithmetic.microbatches
     if data.batch_size % parts:
         raise ValueError(f"microbatches ({parts}) must divide batch_size ({data.batch_size}).")
@@ -108,21 +120,26 @@ def read_objective(
     if first_order:
         selection = {name: selection[name] for name in first_order if name in selection} | selection
     objective, placement = build_objective(loss_fn, params, selection, data, arithmetic, devices)
-
-    def two_batches() -> tuple[Batch, Batch]:
-        first, second = _draw_two(key, objective.data.replace(source=None))
-        return fill(feed, first), fill(feed, second)
-
     if may_shrink and data.indexed:
-        size = objective.survey(two_batches()[0])[0].affordable_batch(data.batch_size)
+        first = fill(feed, _draw_some(key, objective.data.replace(source=None))[0])
+        size = objective.survey(first)[0].affordable_batch(data.batch_size)
         smaller = objective.data.replace(batch_size=size + -size % parts)
         objective = objective.replace(data=smaller)
-    return objective, placement, two_batches()
+    return objective, placement
+
+
+def first_batches(key: KeyWords, data: Data, feed: Feed, num_steps: int) -> tuple[Batch, ...]:
+    """Those on which w* is looked at: two, and more where they are small and the run is long."""
+    count = max(min(_EXAMPLES_FOR_ZERO // data.batch_size, num_steps // _STEPS_PER_BATCH), 2)
+    drawn = _draw_some(key, data.replace(source=None))[: 1 if data.whole else count]
+    return tuple(fill(feed, batch) for batch in drawn)
 
 
 @jax.jit
-def _draw_two(words: KeyWords, data: Data) -> tuple[Batch, Batch]:
-    return data.draw(as_key(words)), data.draw(jax.random.fold_in(as_key(words), 1))
+def _draw_some(words: KeyWords, data: Data) -> list[Batch]:
+    others = jax.vmap(jax.random.fold_in, (None, 0))(as_key(words), np.arange(1, _MOST_BATCHES))
+    drawn = jax.vmap(data.draw)(jnp.concatenate([as_key(words)[None], others]))
+    return [jax.tree.map(lambda x, i=i: x[i], drawn) for i in range(_MOST_BATCHES)]
 
 
 def as_arrays(
@@ -164,7 +181,7 @@ def numbers(sampler: Sampler) -> dict[str, Any]:
 
 
 def describe(
-    sampler: Sampler, objective: Objective, schedule: Schedule, chains: int
+    sampler: Sampler, objective: Objective, schedule: Schedule, chains: int, is_relative: bool
 ) -> dict[str, Any]:
     """The arguments that are never traced, which a result keeps as plain values."""
     arithmetic = objective.arithmetic
@@ -179,6 +196,8 @@ def describe(
         "microbatches": arithmetic.microbatches,
         "compute_dtype": arithmetic.compute_dtype and arithmetic.compute_dtype.name,
         "matmul_precision": arithmetic.matmul_precision,
+        **({"tolerance": schedule.tolerance} if schedule.tolerance else {}),
+        **({"relative": True} if is_relative else {}),
     } | {
         name: value
         for name, value in vars(sampler).items()

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import for_each, is_traced
 from simplicity_jax._src.core.devices import vary_like
-from simplicity_jax._src.llc.chains.evaluations import evaluate
+from simplicity_jax._src.llc.chains.evaluations import evaluate, for_each_chain
 from simplicity_jax._src.llc.chains.layout import Layout
 from simplicity_jax._src.llc.target import Reference
 from simplicity_jax._src.objective.data import Batch
@@ -46,7 +47,7 @@ class _Probe(NamedTuple):
 
 
 def count_directions(objective: Objective, num_steps: int) -> int:
-    size = _size(objective.origin)
+    size = optax.tree.size(objective.origin)
     if size <= _ALWAYS_AFFORDABLE:
         return _most_directions(size)
     count = min(_most_directions(size), num_steps // _STEPS_PER_DIRECTION)
@@ -69,8 +70,7 @@ def add_curvature(
     """
     traced, (batch, slopes) = is_traced(objective, nbeta), probed
     xp, read = (jnp, lambda x: x) if traced else (np, jax.device_get)
-    batches = jax.tree.map(lambda x: xp.repeat(xp.asarray(x)[None], layout.round_size, 0), batch)
-    batches, call = layout.constrain(batches), layout.placement.call
+    batches, call = for_each_chain(layout, batch), layout.placement.call
     origin, mask, nbeta, gamma = read((*call(_flat_origin, layout, objective), nbeta, localization))
 
     def first_row(gradients: Weights) -> Vector:
@@ -86,17 +86,24 @@ def add_curvature(
         softest = xp.where(gamma > 0, gamma, 1).astype(origin.dtype)
         basis, curvatures, bulk = _search(force, mask, count, rounding, softest, traced)
         whole = count >= mask.sum()
-        rest = softest + xp.where(whole, _least(curvatures, mask.sum()), curvatures[-2:].max())
+        least = xp.where(whole, _least(curvatures, mask.sum()), curvatures[-2:].max())
+        rest = softest + least
         bound = xp.where(whole, _llc(curvatures, gamma).sum(), _bound(curvatures, bulk, gamma))
     spent = read(reference.evaluations) + 3 * count
     reference = reference.replace(quadratic_bound=bound, evaluations=spent)
-    useful = curvatures.max() > _WORTH_A_MASS * rest
-    if not for_mass or not (traced or useful):
+    used = curvatures.max() > _WORTH_A_MASS * rest
+    # A loop holds the model, so it carries a mass that another gamma or run length might use.
+    typical = bulk[0, -1] * bulk[1, -1] / xp.maximum(mask.sum() - count + 1, 1)
+    uneven = curvatures.max() > _WORTH_A_MASS * xp.minimum(least, typical)
+    if not for_mass or not (
+        traced or used or (uneven and not layout.stepwise and not layout.fixed_count)
+    ):
         return reference
     # One shape for runs of every length, which then share their programs.
     spare = _most_directions(len(origin)) - count
     directions = _split(xp.pad(basis, ((0, spare), (0, 0))).T, objective.origin)
-    found = Stiffness(directions, xp.pad(curvatures, (0, spare)), rest, useful if traced else None)
+    curvatures = xp.pad(curvatures * used, (0, spare))
+    found = Stiffness(directions, curvatures, rest, None if layout.fixed_count else used)
     return reference.replace(stiffness=found)
 
 
@@ -143,13 +150,19 @@ def _search(
         many = (dimension - index).astype(mask.dtype) * (first.along / first.size) ** 2
         found = xp.stack([third.along, many, first.size**2 / first.along])
         found = xp.where(linear & xp.isfinite(found) & (found > 0), found, 0)
-        here = xp.arange(count) == index
-        return xp.where(here[:, None], vector, basis), xp.where(here, found[:, None], table), reach
+        return _set_row(basis, index, vector), _set_row(table, index, found), reach
 
-    blank = xp.zeros((count, len(mask)), mask.dtype), xp.zeros((3, count), mask.dtype)
+    blank = xp.zeros((count, len(mask)), mask.dtype), xp.zeros((count, 3), mask.dtype)
     start = vary_like((*blank, xp.maximum(30 * rounding, 1e-4)), mask)
     basis, table, _ = for_each(find, start, np.arange(count, dtype=np.int32), traced)
-    return basis, table[0], table[1:]
+    return basis, table[:, 0], table.T[1:]
+
+
+def _set_row(matrix: Any, index: Any, row: Vector) -> Any:
+    if isinstance(matrix, jax.Array):
+        return matrix.at[index].set(row)
+    matrix[index] = row
+    return matrix
 
 
 def _llc(curvatures: Array, gamma: Scalar) -> Array:
@@ -175,10 +188,6 @@ def _scattered(index: Any, like: Vector) -> Vector:
     for _ in range(3):
         bits = (bits ^ (bits >> 15)) * np.uint32(2654435761) + 1
     return (bits >> 8).astype(like.dtype) / 2**24 - 0.5
-
-
-def _size(weights: Weights) -> int:
-    return sum(w.size for w in weights.values())
 
 
 def _most_directions(size: int) -> int:

@@ -1,11 +1,14 @@
 """`estimate_llc`: from its arguments to a result."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from flax.core import FrozenDict
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -21,15 +24,20 @@ from simplicity_jax._src.llc.chains.loop import Run
 from simplicity_jax._src.llc.chains.moves import Problem
 from simplicity_jax._src.llc.chains.rounds import progress_bar, run_directly, run_traced
 from simplicity_jax._src.llc.curvature import count_directions
-from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.judging.summary import summarize
+from simplicity_jax._src.llc.judging.regime import Regime
+from simplicity_jax._src.llc.judging.result import Census, LLCResult
+from simplicity_jax._src.llc.judging.stopping import is_enough
+from simplicity_jax._src.llc.judging.summary import facts_of, summarize
+from simplicity_jax._src.llc.localization import Localization, read_localization
 from simplicity_jax._src.llc.reference import Look, prepare_reference
 from simplicity_jax._src.llc.target import Target
 from simplicity_jax._src.objective.data import open_data
 from simplicity_jax._src.objective.objective import LossFn
+from simplicity_jax._src.samplers.adaptive import Adaptive
 from simplicity_jax._src.samplers.base import Sampler
 
 UNRELIABLE = "This LLC is not reliable."
+_MISLEADING = "This LLC is computed correctly, but is not a local learning coefficient."
 _prepare_compiled = jax.jit(prepare_reference, static_argnums=(0, 1, 2))
 
 
@@ -40,12 +48,13 @@ def estimate_llc(
     params: Any,
     data: Any,
     *,
-    localization: ArrayLike = 1.0,
+    localization: Localization = 1.0,
     nbeta: ArrayLike | None = None,
     sampler: Sampler | None = None,
     num_chains: int = 4,
     num_steps: int = 4000,
     burn_in: int | None = None,
+    tolerance: float | None = None,
     batch_size: int | None = None,
     n: int | None = None,
     mask: Any = None,
@@ -76,12 +85,16 @@ def estimate_llc(
       params: a pytree, linen variables or an NNX module. Only trainable weights move.
       data: a pytree of arrays, memory-mapped or not, with one row per example; or, with `n`, a
         pure function from a key to a batch, or an iterable of batches.
-      localization: gamma, the strength of the pull towards w*.
+      localization: gamma, the strength of the pull towards w*: a number, or `relative(g)`.
+        `calibrate` chooses one.
       nbeta: the inverse temperature times n. The default is n / log n.
       sampler: from `samplers`. The default, `samplers.adaptive()`, tunes itself.
       num_chains: independent chains.
       num_steps: steps per chain, burn-in included.
       burn_in: steps left out of the estimate. The default is half of them.
+      tolerance: stop once the trace has settled and the standard error is this share of the
+        estimate, with `num_steps` as the ceiling. A run that ends above it is `IMPRECISE`.
+        Under `jit` every step is taken.
       batch_size: examples per step. The default is all the data up to 2,048 examples, else 512,
         and fewer where an example is costly.
       n: the number of training examples, where `data` does not show it.
@@ -102,7 +115,7 @@ def estimate_llc(
       progress: whether a direct call that takes over three seconds shows a progress bar.
 
     Returns:
-      An `LLCResult`. A direct call warns if it is not `ok`.
+      An `LLCResult`. A direct call warns if it is not `ok`, or its regime is not `LOCAL`.
 
     Example:
       >>> x = jax.random.normal(jax.random.key(0), (1000, 6))
@@ -115,7 +128,8 @@ def estimate_llc(
     """
     key, sampler = check_key(key), arguments.read_sampler(sampler)
     watched = arguments.read_observables(observables)
-    schedule = arguments.read_schedule(num_chains, num_steps, burn_in, thin, watched, sampler)
+    lengths: Any = num_steps, burn_in, thin, tolerance
+    schedule = arguments.read_schedule(num_chains, lengths, watched, sampler)
     num_chains = int(num_chains)
     arithmetic = arguments.read_arithmetic(microbatches, compute_dtype, matmul_precision)
     check_choice("control_variates", control_variates, (None, True, False))
@@ -123,7 +137,8 @@ def estimate_llc(
         control_variates = False
     check_positive("checkpoint_every", checkpoint_every, allow_zero=True)
     opened, feed = open_data(data, n, batch_size, sampler.full_batch)
-    quantity = arguments.read_quantity(nbeta, localization, opened.n)
+    gamma, is_relative = read_localization(localization)
+    quantity = arguments.read_quantity(nbeta, gamma, opened.n)
     given = (key, loss_fn, params, opened, mask, sampler, watched, quantity)
     saving, traced = checkpoint_dir is not None, is_traced(given)
     execution = arguments.read_execution(driver, chains_at_once, feed, saving, traced)
@@ -134,7 +149,7 @@ def estimate_llc(
     first_order = checkpointer.first_order if checkpointer else None
     chain_key, batch_key = derive_keys(key)
     may_shrink = batch_size is None and not sampler.full_batch and first_order is None
-    objective, placement, batches = arguments.read_objective(
+    objective, placement = arguments.read_objective(
         batch_key,
         (loss_fn, params, mask),
         (opened, feed),
@@ -143,10 +158,13 @@ def estimate_llc(
         may_shrink,
         first_order,
     )
+    batches = arguments.first_batches(batch_key, objective.data, feed, schedule.num_steps)
+    # A checkpoint knows the weights as given, whose sizes another device would round otherwise.
+    as_given, objective = objective, objective.in_own_units(placement) if is_relative else objective
     arguments.check_draws(objective, watched, schedule, num_chains)
     cost, per_example = objective.survey(batches[0])
     layout = choose_layout(objective, cost, placement, execution, num_chains, bool(watched))
-    settings = arguments.describe(sampler, objective, schedule, num_chains)
+    settings = arguments.describe(sampler, objective, schedule, num_chains, is_relative)
 
     shared = arguments.as_arrays(chain_key, sampler, watched, quantity, schedule, objective, traced)
     inputs = placement.put(shared), objective, batches
@@ -157,26 +175,45 @@ def estimate_llc(
     with progress_bar(total, progress and not traced) as bar:
         reference = None
         if checkpointer:
-            identity = identify(chain_key, objective, batches[0], sampler, watched, *quantity)
-            checkpointer.claim(
-                settings | identity, None if objective.data.whole else control_variates
-            )
+            identity = identify(chain_key, as_given, batches[0], sampler, watched, *quantity)
+            identity = dict.fromkeys(("tolerance", "relative")) | settings | identity
+            checkpointer.claim(identity, None if objective.data.whole else control_variates)
             reference = checkpointer.reference(objective.origin)
         if reference is None:
             share = objective.data.n / (total * objective.data.batch_size)
             directions = 0 if first_order else count_directions(objective, schedule.num_steps)
-            look = Look(per_example, share, control_variates, directions, sampler._softens, traced)
+            for_mass = isinstance(sampler, Adaptive)
+            look = Look(per_example, share, control_variates, directions, for_mass, traced)
             prepare = _prepare_compiled if traced else prepare_reference
             reference = prepare(look, layout, feed, objective, batches, *quantity)
         target = Target(objective, placement.put(reference, objective.origin), *quantity)
         problem = Problem(chain_key, target, sampler, watched, lengths, type(sampler))
+        facts = facts_of(target, cost.polynomial)
         if traced:
-            record = run_traced(problem, layout, schedule, num_chains)
+            record, stop = run_traced(problem, layout, schedule, num_chains), schedule.num_steps
         else:
             objective.check_finite(reference.finite_loss, reference.finite_gradient)
-            run = Run(problem, layout, schedule, feed)
-            record = run_directly(run, num_chains, checkpointer, bar)
-    result = summarize(record, target, arguments.numbers(sampler), FrozenDict(settings))
+            run, enough = Run(problem, layout, schedule, feed), partial(is_enough, facts, schedule)
+            record, stop = run_directly(run, num_chains, checkpointer, bar, enough)
+    fields = summarize(record, facts, schedule, stop) | {
+        "nbeta": target.nbeta,
+        "localization": target.localization,
+        "sampler": arguments.numbers(sampler),
+        "census": Census(objective.moving, reference.finite_gradient, objective.model.array_names),
+    }
+    fields = jax.tree.map(jnp.asarray, fields) if traced else jax.device_put(jax.device_get(fields))
+    settings |= {"num_steps": stop, "burn_in": schedule.window(stop).start}
+    result = LLCResult(**fields, settings=FrozenDict(settings))
     if not traced and not result.ok:
         warnings.warn(f"{UNRELIABLE} {result.message}", RuntimeWarning, stacklevel=3)
+    elif not traced and int(fields["regime"]) != Regime.LOCAL:
+        warnings.warn(f"{_MISLEADING} {result.message}", UserWarning, stacklevel=3)
     return result
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For callers that expect some bad runs, and report them in their own way."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f"{UNRELIABLE}|{_MISLEADING}")
+        yield

@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import for_each, when, zeros_of
 from simplicity_jax._src.core.devices import vary_like
-from simplicity_jax._src.llc.chains.evaluations import evaluate, origins
+from simplicity_jax._src.llc.chains.evaluations import evaluate, for_each_chain, origins
 from simplicity_jax._src.llc.chains.layout import Layout
 from simplicity_jax._src.llc.curvature import add_curvature
 from simplicity_jax._src.llc.target import Reference
@@ -38,7 +38,7 @@ def prepare_reference(
     layout: Layout,
     feed: Feed,
     objective: Objective,
-    batches: tuple[Batch, Batch],
+    batches: tuple[Batch, ...],
     nbeta: Scalar,
     localization: Scalar,
 ) -> Reference:
@@ -48,6 +48,7 @@ def prepare_reference(
         raise ValueError("control_variates needs data as arrays, to pass over it exactly once.")
     passes = data.indexed and not data.whole and (look.share_of_run <= 1 or look.control_variates)
     testing = bool(passes) and look.control_variates is None
+    fall = _fall(look, layout, objective, batches)
     positions = origins(layout, objective)
 
     def zeros(like: PyTree) -> PyTree:
@@ -60,7 +61,7 @@ def prepare_reference(
         return *mixing(_subtract, found[1], answer), answer[1] if look.directions else None
 
     # The gradient on the first batch, less that on the second if their noise is to be judged.
-    chosen = batches[::-1] if testing else batches[:1]
+    chosen = batches[1::-1] if testing else batches[:1]
     xp = jnp if look.traced else np
     stacked = jax.tree.map(lambda *x: xp.repeat(xp.stack(x)[:, None], width, 1), *chosen)
     rows = np.arange(len(chosen)), stacked
@@ -69,7 +70,7 @@ def prepare_reference(
         (losses, objective.origin, positions if look.traced and look.directions else None)
     )
     losses, difference, slopes = for_each(probe, blank, rows, look.traced)
-    reference, useful = _judge(objective, losses, difference, nbeta, localization)
+    reference, useful = _judge(objective, losses, difference, fall, nbeta, localization)
     del blank, difference
     if look.directions:
         given = look.directions, look.for_mass, layout, objective, (batches[0], slopes)
@@ -106,7 +107,32 @@ def prepare_reference(
     # Where an example's loss depends on its batch, a looked-up baseline would be wrong.
     if look.per_example and (look.traced or matches):
         reference = reference.replace(table=table, use_table=matches if look.traced else None)
-    return reference.replace(gradient=gradient, use_gradient=flag if unknown else None)
+    return reference.replace(
+        gradient=gradient,
+        use_gradient=flag if unknown else None,
+        corrected=xp.asarray(flag) if testing else None,
+    )
+
+
+def _fall(look: Look, layout: Layout, objective: Objective, batches: tuple[Batch, ...]) -> Scalar:
+    """L(0) - L(w*), example by example, since a loss can vary by more than it falls."""
+
+    def losses_of(objective: Objective) -> Any:
+        if look.traced:
+            stacked = jax.tree.map(lambda *x: jnp.stack(x), *batches)
+            rows = np.arange(len(batches)), stacked
+            return jax.lax.map(lambda row: _losses(objective, row[1]), rows)
+        found, positions = [], origins(layout, objective)
+        for batch in batches:
+            losses = evaluate(layout, objective, positions, for_each_chain(layout, batch))[0]
+            found.append(layout.placement.read(losses)[0])
+        return np.stack(found)
+
+    at_zero, at_origin = losses_of(objective.zeroed()), losses_of(objective)
+    xp = at_zero.__array_namespace__()
+    with np.errstate(all="ignore"):
+        fall, rounding = (at_zero - at_origin).mean(), objective.resolution * abs(at_origin).mean()
+        return xp.where((fall > 4 * rounding) & xp.isfinite(fall), fall, np.nan)
 
 
 def _losses(objective: Objective, batch: Batch) -> Losses:
@@ -128,10 +154,19 @@ def _add(total: PyTree, rows: Array, shares: Array, losses: Array, gradient: Any
 
 @jax.jit
 def _judge(
-    objective: Objective, losses: Losses, difference: Weights, nbeta: Scalar, localization: Scalar
+    objective: Objective,
+    losses: Losses,
+    difference: Weights,
+    fall: Scalar,
+    nbeta: Scalar,
+    localization: Scalar,
 ) -> tuple[Reference, Array]:
     reference = Reference(
-        jnp.isfinite(losses).all(), objective.finite_arrays(difference), jnp.zeros(())
+        jnp.isfinite(losses).all(),
+        objective.finite_arrays(difference),
+        jnp.zeros(()),
+        norm=optax.tree.norm(objective.model.masked(objective.origin)),
+        fall=fall,
     )
     if objective.data.whole:
         reference = reference.replace(mean_loss=losses.mean(), table=losses)

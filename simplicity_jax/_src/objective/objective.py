@@ -1,6 +1,7 @@
 """A model, its moving weights, a loss and data, as one function of the weights."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from simplicity_jax._src.core.checks import check_callable, is_float, widen
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, plan_placement, vary_like
-from simplicity_jax._src.objective.cost import Cost, count
+from simplicity_jax._src.objective.cost import Cost, count, is_polynomial
 from simplicity_jax._src.objective.data import Batch, Data
+from simplicity_jax._src.objective.leaves import trainable_leaves
 from simplicity_jax._src.objective.model import Model, Weights, split_model
-from simplicity_jax._src.objective.packing import Packing, pack
+from simplicity_jax._src.objective.packing import PACKED, Packing, array_means, pack
 
 LossFn = Callable[[Any, Any], ArrayLike]
 Losses = Float[Array, " rows"]  # one per example, or one per microbatch if loss_fn gives a mean
@@ -49,6 +51,8 @@ class Objective(struct.PyTreeNode):
     moving: Bool[ArrayLike, " array"]  # in the order of `model.array_names`
     packing: Packing = struct.field(pytree_node=False)
     arithmetic: Arithmetic = struct.field(pytree_node=False)
+    frozen: tuple[str, ...] = struct.field(pytree_node=False)  # the weights in `model.fixed`
+    units: Weights | None = None  # what a position is multiplied by to give the weights
 
     @property
     def origin(self) -> Weights:
@@ -62,6 +66,27 @@ class Objective(struct.PyTreeNode):
             [given] if given else [*self.packing.dtypes, *(w.dtype for w in self.origin.values())]
         )
         return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+
+    def in_own_units(self, placement: Placement) -> "Objective":
+        """With each array measured by its root mean square. An array of zeros then never moves."""
+        origin, units, moving = placement.call(_own_units, self, mixes_tasks=True)
+        if not is_traced(moving) and not np.any(moving):
+            raise ValueError(
+                "relative localization needs weights that have a size, and all that would move "
+                "are zero. Pass localization as a plain number."
+            )
+        return self.replace(model=self.model.replace(weights=origin), units=units, moving=moving)
+
+    def zeroed(self) -> "Objective":
+        """With every trainable weight at zero, whether or not it moves."""
+        frozen = {name: self.model.fixed[name] for name in self.frozen}
+        weights, frozen = _zeros((self.origin, frozen))
+        model = self.model.replace(weights=weights, fixed=self.model.fixed | frozen)
+        return self.replace(model=model)
+
+    def unpack(self, position: Weights) -> Weights:
+        scaled = position if self.units is None else optax.tree.mul(position, self.units)
+        return self.packing.unpack(scaled)
 
     def losses(self, weights: Weights, batch: Batch) -> Losses:
         return self._in_parts(lambda part: (_losses(self, weights, part[0]), {}), batch, None)[0]
@@ -92,7 +117,7 @@ class Objective(struct.PyTreeNode):
 
     def observe(self, fn: Callable[[Any], Any], weights: Weights) -> PyTree:
         with self.arithmetic.precision():
-            return jax.tree.map(jnp.asarray, self.model.call(fn, self.packing.unpack(weights)))
+            return jax.tree.map(jnp.asarray, self.model.call(fn, self.unpack(weights)))
 
     def survey(self, batch: Batch) -> tuple[Cost, bool]:
         """The cost of a batch like this one, and whether each of its examples has its own loss."""
@@ -118,7 +143,7 @@ class Objective(struct.PyTreeNode):
 def _losses(objective: Objective, weights: Weights, examples: PyTree) -> Losses:
     model, dtype = objective.model, objective.arithmetic.compute_dtype
     size = len(jax.tree.leaves(examples)[0])
-    weights = objective.packing.unpack(model.masked(weights, model.weights))
+    weights = objective.unpack(model.masked(weights, model.weights))
     if dtype is None:
         examples = widen(examples)
     else:
@@ -140,7 +165,24 @@ def _losses(objective: Objective, weights: Weights, examples: PyTree) -> Losses:
 @jax.jit
 def _survey(objective: Objective, batch: Batch) -> tuple[Cost, Losses]:
     jaxpr = jax.make_jaxpr(objective.losses)(objective.origin, batch).jaxpr
-    return count(jaxpr), objective.losses(objective.origin, batch)
+    moves = [i < len(objective.origin) for i in range(len(jaxpr.invars))]
+    cost = dataclasses.replace(count(jaxpr), polynomial=is_polynomial(jaxpr, moves))
+    return cost, objective.losses(objective.origin, batch)
+
+
+@jax.jit
+def _zeros(weights: PyTree) -> PyTree:
+    return jax.tree.map(lambda w: 0 * w, weights)  # unlike a constant, sharded as w is
+
+
+@jax.jit
+def _own_units(objective: Objective) -> tuple[Weights, Weights, Bool[Array, " array"]]:
+    parts, origin = {PACKED: objective.packing.sizes}, objective.origin
+    units = {name: jnp.sqrt(array_means(w**2, parts.get(name))) for name, w in origin.items()}
+    sized = jax.tree.map(lambda unit: unit != 0, units)
+    origin = jax.tree.map(lambda w, unit: jnp.where(unit == 0, 1, w / unit), origin, units)
+    moving = objective.packing.any_in_each(sized, objective.model.array_names)
+    return origin, units, objective.moving & moving
 
 
 def build_objective(
@@ -159,4 +201,6 @@ def build_objective(
     model, packing = pack(model, list(selection), placement)
     flags = [np.any(selection.get(name, False)) for name in model.array_names]
     moving = jnp.stack(flags) if is_traced(flags) else np.array(flags)
-    return placement.put(Objective(fn, model, data, moving, packing, arithmetic)), placement
+    leaves = trainable_leaves(params)
+    frozen = tuple(name for name in leaves if name not in selection and not leaves[name].doubt)
+    return placement.put(Objective(fn, model, data, moving, packing, arithmetic, frozen)), placement

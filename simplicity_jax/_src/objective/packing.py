@@ -84,6 +84,15 @@ def pack(model: Model, order: list[str], placement: Placement) -> tuple[Model, P
     return model.replace(weights=weights, masks=masks), packing
 
 
+def array_means(x: jax.Array, sizes: Sequence[int] | None) -> jax.Array:
+    """The mean of x; or, where x joins arrays of these sizes, for each entry that of its own."""
+    if sizes is None:
+        return x.mean()
+    owner = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    totals = jax.ops.segment_sum(x, owner, len(sizes), indices_are_sorted=True)
+    return (totals / np.array(sizes, x.dtype)).at[owner].get(mode="promise_in_bounds")
+
+
 @jax.jit
 def _concatenate(arrays: list[jax.Array]) -> jax.Array:
     return jnp.concatenate([array.ravel() for array in arrays])

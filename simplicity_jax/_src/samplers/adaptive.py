@@ -47,7 +47,6 @@ class Adaptive(Sampler):
     adapts: ClassVar[bool] = True
     prefers_control_variates: ClassVar[bool] = True
     _needs_static_lengths: ClassVar[bool] = False
-    _softens: ClassVar[bool] = True
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> AdaptiveState:
         zero = jnp.zeros((), jnp.result_type(*position.values()))
@@ -64,11 +63,13 @@ class Adaptive(Sampler):
     def step(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
     ) -> tuple[Weights, AdaptiveState]:
+        level = 0.97 * state.tuning.level + 0.03 * local.excess
+        state = state._replace(tuning=state.tuning._replace(level=level))
         if _is_adjusted(local):
             return self._adjusted_step(key, position, state, local)
         tuning, scale = state.tuning, expand(state.scale)
         force = self._force(state, local, position, local.gradient)
-        if sum(w.size for w in position.values()) <= _FEW_WEIGHTS:
+        if optax.tree.size(position) <= _FEW_WEIGHTS:
             # Curvature can soar between two probes.
             kick = tuning.time_step * optax.tree.norm(optax.tree.mul(scale, force), ord="inf")
             cut = jnp.where(kick > _HARDEST_KICK, _HARDEST_KICK / 2 / kick, 1).astype(kick.dtype)
@@ -85,7 +86,6 @@ class Adaptive(Sampler):
             jnp.sqrt((1 - retention**2) * (1 - tuning.cooling)),
         )
         moved = optax.tree.add(position, self._soften(state, local, move)), momentum
-        tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
 
         restart = (local.step < local.burn_in) & ~_is_sane(local)
         backed_off = tuning._replace(
@@ -116,8 +116,7 @@ class Adaptive(Sampler):
         moved, momentum = adjusted_step(
             key, (position, state.momentum), potential, soften, sizes, jnp.exp(-tuning.friction)
         )
-        tuning = tuning._replace(level=0.97 * tuning.level + 0.03 * local.excess)
-        return moved, state._replace(momentum=momentum, tuning=tuning)
+        return moved, state._replace(momentum=momentum)
 
     def adapt(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
@@ -213,7 +212,7 @@ def _is_sane(local: Local) -> Scalar:
 
 
 def _is_adjusted(local: Local) -> bool:
-    return local._exact and sum(w.size for w in local.origin.values()) <= _MOST_ADJUSTED
+    return local._exact and optax.tree.size(local.origin) <= _MOST_ADJUSTED
 
 
 def _lightest_mass(local: Local) -> Scalar:

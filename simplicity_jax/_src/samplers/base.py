@@ -96,7 +96,6 @@ class Sampler(struct.PyTreeNode):
     prefers_control_variates: ClassVar[bool] = False
     # False lets `burn_in` and `num_steps` be traced, so that other lengths share a program.
     _needs_static_lengths: ClassVar[bool] = True
-    _softens: ClassVar[bool] = False  # whether it reads `local._stiffness`
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> PyTree:
         """The state that a chain carries beside its position."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from simplicity_jax._src.core.backend import bulk_key, random_words
@@ -19,7 +20,7 @@ _AUTO_SIGNS_FROM = 1024
 
 def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise) -> Weights:
     noise = {}
-    many = sum(leaf.size for leaf in like.values()) >= _AUTO_SIGNS_FROM
+    many = optax.tree.size(like) >= _AUTO_SIGNS_FROM
     keys = jax.random.split(key, len(like)) if len(like) > 1 else [key]
     for leaf_key, name in zip(map(bulk_key, keys), sorted(like), strict=True):
         leaf = like[name]

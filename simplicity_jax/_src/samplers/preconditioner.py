@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.objective.model import Weights
+from simplicity_jax._src.objective.packing import array_means
 
 _DECAY = 0.9
 _MOST_UNFACTORED = 2**14  # weights in an array
@@ -43,7 +43,7 @@ def update_moments(moments: Factors, gradient: Weights, floor: Scalar) -> Factor
 
 def inverse_root_mass(moments: Factors, parts: Mapping[str, Sequence[int]]) -> Factors:
     """M^(-1/2), scaled so that the heaviest of the model's arrays has a mean mass of 1."""
-    means = {name: _array_means(factors[0], parts.get(name)) for name, factors in moments.items()}
+    means = {name: array_means(factors[0], parts.get(name)) for name, factors in moments.items()}
     heaviest = jnp.max(jnp.stack([mean.max() for mean in means.values()]))
     scales = {}
     for name, factors in moments.items():
@@ -62,12 +62,3 @@ def _marginals(x: Array) -> tuple[Array, ...]:
     if x.ndim < 2 or x.size <= _MOST_UNFACTORED:
         return (x,)
     return x.mean(-1, keepdims=True), x.mean(tuple(range(x.ndim - 1)), keepdims=True)
-
-
-def _array_means(x: Array, sizes: Sequence[int] | None) -> Array:
-    """The mean of x; or, where x joins several arrays, for each entry the mean of its own."""
-    if sizes is None:
-        return x.mean()
-    owner = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    totals = jax.ops.segment_sum(x, owner, len(sizes), indices_are_sorted=True)
-    return (totals / np.array(sizes, x.dtype)).at[owner].get(mode="promise_in_bounds")

@@ -16,7 +16,7 @@ class Stiffness(struct.PyTreeNode):
     directions: dict[str, Float[Array, "... rank"]]
     curvatures: Float[Array, " rank"]  # of nbeta L
     rest: Scalar  # the curvature of U that is left when those are taken out
-    used: Bool[Array, ""] | None = None  # under a transformation, known only at run time
+    used: Bool[Array, ""] | None = None  # false where the curvatures are zero, to skip the work
 
     def soften(self, tree: Weights, level: Scalar, power: float = 0.5) -> Weights:
         """A symmetric map A, such that A H A has about `level` along each stiffer direction."""

@@ -41,6 +41,7 @@ def retune(
     first, early = local.step == 0, local.step <= _FIRST_STEPS
     tuning = local.step < jnp.maximum(local.burn_in, _FIRST_STEPS)
     if adjusted:
+        step_size = 2 * step_size  # a rejection costs only time
         # A step that followed the curvature would hold the chain wherever that is high.
         usual = (0.95 * old.curvature**0.5 + 0.05 * curvature**0.5) ** 2
         curvature = jnp.where(early, curvature, usual)
@@ -51,7 +52,7 @@ def retune(
     # critically, forget the start well within burn-in, and leave enough independent draws.
     critical = old.time_step / jnp.maximum(spread, 1e-30)
     forgetful = jnp.maximum(20 / jnp.maximum(local.burn_in, 1), 0.02)
-    precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), 0.3)
+    precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), 0.12)
     friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, precise), forgetful), 0.7)
     friction = jnp.where(tuning, friction, old.friction)
 

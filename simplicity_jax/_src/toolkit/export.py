@@ -1,6 +1,7 @@
 """Results as xarray data sets."""
 
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,32 +10,101 @@ import numpy as np
 from simplicity_jax._src.core.checks import widen
 from simplicity_jax._src.core.files import VERSION
 from simplicity_jax._src.degree.result import EDResult
-from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.objective.leaves import named_leaves
+from simplicity_jax._src.toolkit.studies import History, Result, check_study, is_history
 
 if TYPE_CHECKING:
     import xarray
 
-Result = LLCResult | EDResult
+_VERSIONS = {"format_version": 1, "library_version": VERSION}
 
 
-def to_xarray(result: Result) -> "xarray.Dataset":
+def to_xarray(result: Any) -> "xarray.Dataset":
     """An `LLCResult` along (chain, draw), for ArviZ; an `EDResult` along path and degree.
 
     The draws are the steps after burn-in at which observables were recorded, or all of them if
     there are none. `trace` holds the trace at those steps. Scalars and settings are attributes.
     An observable whose name netCDF forbids is renamed, as "loss/test" is to "loss.test", and
     keeps its own as the attribute "long_name".
+
+    A dict of results lies along `part`, a tracker or its history along `step`, and a calibration
+    along `trial`. Each result's scalars and settings are then variables; in a history their names
+    begin with the measure's, as in "llc.stderr", and its value has the measure's name alone.
     """
     import xarray  # slow to import
 
-    if np.ndim(check_result(result).ok):
+    study = check_study(result)
+    if isinstance(study, Result):
+        return _of_result(study)
+    if isinstance(study, Calibration):
+        ends = dict(zip(("low", "high"), study.local_range or (), strict=False))
+        names = ("gamma", "relative", "nbeta", "batch_size", "num_steps", "status", "ok")
+        columns = {name: ("trial", values) for name, values in study.trials.items()}
+        chosen = {name: getattr(study, name) + 0 for name in names}
+        return xarray.Dataset(columns, attrs=chosen | ends | _VERSIONS)
+    found = _of_history(study) if is_history(study) else _stacked(study, "part")
+    return found.assign_attrs(_VERSIONS)
+
+
+def _of_history(history: History) -> "xarray.Dataset":
+    import xarray
+
+    parts, taken = [], {"step"}
+    for measure in dict.fromkeys(name for row in history.values() for name in row):
+        values = {step: row[measure] for step, row in sorted(history.items()) if measure in row}
+        name = _allowed(str(measure))
+        while any(
+            f"{other}.".startswith(f"{name}.") or name.startswith(f"{other}.") for other in taken
+        ):
+            name = f"_{name}"
+        taken.add(name)
+        if all(isinstance(value, Result) for value in values.values()):
+            part = _stacked(values, "step")
+            own = "llc" if "llc" in part else "ed"
+            inner = {*part.variables, *part.dims} - {"step", own}
+            part = part.rename({x: f"{name}.{x}" for x in inner} | {own: name})
+        else:
+            stacked = widen(np.stack(jax.device_get(list(values.values()))))
+            axes = ("step", *(f"{name}.dim_{i}" for i in range(stacked.ndim - 1)))
+            part = xarray.Dataset({name: (axes, stacked)}, {"step": list(values)})
+        part[name].attrs["long_name"] = str(measure)
+        parts.append(part)
+    return xarray.merge(parts, join="outer", compat="no_conflicts")
+
+
+def _stacked(results: Mapping[Any, Result], axis: str) -> "xarray.Dataset":
+    """Shorter runs are padded with NaN."""
+    import xarray
+
+    def with_scalars(result: Result) -> "xarray.Dataset":
+        found = _of_result(result).reset_coords()
+        scalars = {k: v for k, v in found.attrs.items() if k not in _VERSIONS and k != "status"}
+        found = found.rename({"step": "chain_step"} if "step" in found else {})
+        clashing = {
+            name: f"observables.{name}" for name in found.variables if name in (*scalars, axis)
+        }
+        return found.rename(clashing).drop_attrs(deep=False).assign(scalars)
+
+    parts = list(map(with_scalars, results.values()))
+    labels = [key if isinstance(key, str | int | float) else str(key) for key in results]
+    return xarray.concat(parts, axis, data_vars="all", join="outer").assign_coords({axis: labels})
+
+
+def _allowed(name: str) -> str:
+    return re.sub(r"^(?!\w)", "_", re.sub(r"[/\x00-\x1f\x7f]| $", ".", name))
+
+
+def _of_result(result: Result) -> "xarray.Dataset":
+    import xarray
+
+    if np.ndim(result.ok):
         raise ValueError("result is a batch. Pick one: jax.tree.map(lambda x: x[i], result).")
     attributes = {
         name: int(value) if isinstance(value, bool) else value
         for name, value in (dict(result.settings) | result.metrics("")).items()
         if value is not None
-    } | {"format_version": 1, "library_version": VERSION}
+    } | _VERSIONS
     result = widen(jax.device_get(result))
     if isinstance(result, EDResult):
         variables = {"per_path": ("path", result.per_path), "spectrum": ("degree", result.spectrum)}
@@ -51,7 +121,7 @@ def to_xarray(result: Result) -> "xarray.Dataset":
     draws: dict[str, Any] = {"trace": (("chain", "draw"), result.trace[:, steps])}
     leaves = named_leaves(result.observables)
     for path, leaf in leaves.items():
-        name = re.sub(r"^(?!\w)", "_", re.sub(r"[/\x00-\x1f\x7f]| $", ".", path))
+        name = _allowed(path)
         while name in draws or name in coordinates or (name != path and name in leaves):
             name = f"observables.{name}"
         axes = ("chain", "draw", *(f"{name}_dim_{i}" for i in range(leaf.value.ndim - 2)))
@@ -59,9 +129,3 @@ def to_xarray(result: Result) -> "xarray.Dataset":
     numbers = {"nbeta": result.nbeta, "localization": result.localization, **result.sampler}
     attributes |= {"moved": "\n".join(result.moved)} if result.moved else {}
     return xarray.Dataset(draws, coordinates, attributes | jax.tree.map(float, numbers))
-
-
-def check_result(result: Any) -> Result:
-    if not isinstance(result, LLCResult | EDResult):
-        raise TypeError(f"result must be an LLCResult or an EDResult; got {type(result).__name__}.")
-    return result

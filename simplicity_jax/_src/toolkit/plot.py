@@ -7,9 +7,12 @@ import numpy as np
 
 from simplicity_jax._src.core.checks import check_choice
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.llc.analyses.calibration import Calibration
+from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
-from simplicity_jax._src.toolkit.tracking import Tracker
+from simplicity_jax._src.toolkit.studies import History
+from simplicity_jax._src.toolkit.tracking import Tracker, curve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,6 +35,7 @@ def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
         low, high = min(settled.min(), 0), max(settled.max(), 0)
         ax.set_ylim(low - 0.05 * (high - low), high + 0.45 * (high - low) + 1e-9)
     verdict = ", ".join(Status(code).name for code in np.unique(status))
+    verdict += "" if result.regime is None else f", {Regime(int(result.regime)).name}"
     ax.set(xlabel="step", ylabel="nbeta (L(w) - L(w*))", xlim=(0, trace.shape[1]))
     ax.set_title(f"LLC {float(result.llc):.4g} ± {float(result.stderr):.2g}: {verdict}")
     ax.legend(fontsize="small", ncols=2, loc="upper right")
@@ -58,7 +62,13 @@ def sensitivity(
         llc, stderr, ok = (lines(v)[i] for v in (result.llc, result.stderr, result.ok))
         ax.errorbar(x, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label or None)
         _mark_faults(ax, x, llc, ok)
-    ax.set(xlabel=against, ylabel="LLC", xscale="log" if np.min(grids[against]) > 0 else "symlog")
+        _mark_regimes(ax, x, llc, lines(_regime(result))[i])
+    relative = against == "localization" and result.settings.get("relative")
+    ax.set(
+        xlabel="relative localization" if relative else against,
+        ylabel="LLC",
+        xscale="log" if np.min(grids[against]) > 0 else "symlog",
+    )
     _legend(ax)
     return ax
 
@@ -72,6 +82,7 @@ def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "
     )
     ax.barh(rows, llc, xerr=2 * stderr, capsize=2)
     _mark_faults(ax, np.nan_to_num(llc), rows, ok)
+    _mark_regimes(ax, np.nan_to_num(llc), rows, list(map(_regime, results.values())))
     ax.set_yticks(rows, [str(name) for name in results], parse_math=False)
     ax.set(xlabel="LLC", ylim=(len(rows) - 0.4, -0.6))
     _legend(ax)
@@ -79,24 +90,53 @@ def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "
 
 
 def along_training(
-    tracker: Tracker, names: str | Sequence[str] | None = None, *, ax: "Axes | None" = None
+    tracker: Tracker | History,
+    names: str | Sequence[str] | None = None,
+    *,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """One or two of a tracker's measures against the step; a second gets the right-hand axis."""
+    history = tracker.history if isinstance(tracker, Tracker) else tracker
     if names is None:
-        names = list(next(iter(tracker.history.values()), ()))[:2]
+        names = list(next(iter(history.values()), ()))[:2]
     names = [names] if isinstance(names, str) else names
     if len(names) not in (1, 2):
         raise ValueError("names must be one or two measures of a tracker that has measured.")
     ax = _axes(ax)
     for i, name in enumerate(names):
-        steps, values, errors, ok = tracker.curve(name)
+        steps, values, errors, ok = curve(history, name)
         side: Any = ax.twinx() if i else ax
         side.plot(steps, values, "o-", ms=3, color=f"C{i}")
         side.fill_between(steps, values - 2 * errors, values + 2 * errors, color=f"C{i}", alpha=0.2)
         side.set_ylabel(name, color=f"C{i}", parse_math=False)
         _mark_faults(side, steps, values, ok)
+        _mark_regimes(side, steps, values, [_regime(history[step][name]) for step in steps])
         _legend(side)
     ax.set_xlabel("training step")
+    return ax
+
+
+def calibration(found: Calibration, *, ax: "Axes | None" = None) -> "Axes":
+    """Each model's short runs against gamma, with the `LOCAL` range and the choice."""
+    ax, trials = _axes(ax), found.trials
+    short = np.isclose(trials["nbeta"], found.nbeta) & (
+        trials["num_steps"] == trials["num_steps"][0]
+    )
+    for model in (models := np.unique(trials["model"])):
+        rows = np.flatnonzero(short & (trials["model"] == model))
+        rows = rows[np.argsort(trials["gamma"][rows])]
+        gamma, llc, stderr, regime = (trials[x][rows] for x in ("gamma", "llc", "stderr", "regime"))
+        label = f"model {model}" if 1 < len(models) <= 8 else None
+        ax.errorbar(gamma, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label)
+        _mark_regimes(ax, gamma, llc, regime)
+    if found.local_range is not None:
+        low, high = found.local_range
+        ax.axvspan(low / 1.3, high * 1.3, color="C2", alpha=0.15, zorder=0, label="LOCAL")
+    ax.axvline(found.gamma, color="black", lw=1, label="chosen" if found.ok else "nearest")
+    ax.set(xscale="log", yscale="log" if np.any(trials["llc"] > 0) else "linear", ylabel="LLC")
+    ax.set_xlabel("relative localization" if found.relative else "localization")
+    ax.set_title(f"nbeta = {found.nbeta:.4g}" + ("" if found.ok else ": no setting is LOCAL"))
+    _legend(ax)
     return ax
 
 
@@ -133,9 +173,25 @@ def _axes(ax: "Axes | None") -> "Axes":
 
 
 def _mark_faults(ax: "Axes", x: np.ndarray, y: np.ndarray, ok: np.ndarray) -> None:
-    if not ok.all():
-        label = None if "not ok" in ax.get_legend_handles_labels()[1] else "not ok"
-        ax.plot(x[~ok], y[~ok], "x", color="black", ms=9, zorder=5, label=label)
+    _mark(ax, x[~ok], y[~ok], "x", "not ok")
+
+
+def _mark_regimes(ax: "Axes", x: np.ndarray, y: np.ndarray, regimes: Any) -> None:
+    for regime, marker in ((Regime.FAR, "^"), (Regime.CURVATURE_ONLY, "s")):
+        rows = np.asarray(regimes) == regime
+        _mark(ax, x[rows], y[rows], marker, regime.name)
+
+
+def _mark(ax: "Axes", x: np.ndarray, y: np.ndarray, marker: str, label: str) -> None:
+    if len(x):
+        new = None if label in ax.get_legend_handles_labels()[1] else label
+        ax.plot(x, y, marker, color="black", fillstyle="none", ms=9, zorder=5, label=new)
+
+
+def _regime(result: Any) -> Any:
+    """What has none gets no mark."""
+    regime = getattr(result, "regime", None)
+    return np.zeros(np.shape(getattr(result, "ok", 0)), int) if regime is None else regime
 
 
 def _legend(ax: "Axes") -> None:

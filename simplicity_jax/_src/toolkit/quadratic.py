@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, check_count, check_size
 from simplicity_jax._src.llc.arguments import read_quantity
+from simplicity_jax._src.llc.localization import Localization, read_localization
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.toolkit.surface import Surface, Tridiagonal
 
@@ -60,7 +61,7 @@ def quadratic_llc(
     params: Any,
     data: PyTree,
     *,
-    localization: ArrayLike = 1.0,
+    localization: Localization = 1.0,
     nbeta: ArrayLike | None = None,
     num_probes: int = 16,
     num_steps: int = 48,
@@ -90,8 +91,9 @@ def quadratic_llc(
     """
     check_size(14, num_steps=check_count("num_steps", num_steps))
     check_count("num_probes", num_probes, minimum=2)
-    surface = Surface(key, loss_fn, params, data, batch_size, mask)
-    nbeta, gamma = read_quantity(nbeta, localization, surface.objective.data.n)
+    gamma, is_relative = read_localization(localization)
+    surface = Surface(key, loss_fn, params, data, batch_size, mask, is_relative)
+    nbeta, gamma = read_quantity(nbeta, gamma, surface.objective.data.n)
 
     def probe(carry: None, i: Any) -> tuple[None, Float[Array, " 4"]]:
         start = surface.random(i, "rademacher")

@@ -17,29 +17,34 @@ from simplicity_jax._src.core.checks import is_float, widen
 from simplicity_jax._src.core.files import VERSION, replace_atomically
 from simplicity_jax._src.core.keys import is_key
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.result import Census, LLCResult
 from simplicity_jax._src.llc.judging.status import Diagnostics
 from simplicity_jax._src.objective.leaves import named_leaves
-from simplicity_jax._src.toolkit.export import Result, check_result
 from simplicity_jax._src.toolkit.export import to_xarray as to_xarray
+from simplicity_jax._src.toolkit.studies import check_study
 
-FORMAT_VERSION = 2
-_CLASSES = {kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, Census)}
+FORMAT_VERSION = 3
+_CLASSES = {kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, Census, Calibration)}
 _MOST_BYTES = 2**36
 
 
-def save(path: str | os.PathLike[str], result: Result) -> None:
-    """Write a result with its settings to `path`, as a NumPy archive with a JSON header."""
+def save(path: str | os.PathLike[str], result: Any) -> None:
+    """Write to `path`, with all settings, as a NumPy archive with a JSON header.
+
+    `result` is one result, a dict of them as from `llc_by_layer`, a `Tracker` or its history, or a
+    calibration.
+    """
     arrays: dict[str, Any] = {}
     header = {"format_version": FORMAT_VERSION, "library_version": VERSION}
-    header["result"] = _encode(check_result(result), arrays)
+    header["result"] = _encode(check_study(result), arrays)
     _check_bytes(path, sum(x.nbytes for x in arrays.values()))
     with replace_atomically(path) as file:
         np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Result:
-    """Read what `save` wrote. Its arrays are NumPy's. No code in the file is ever run."""
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote; of a tracker, its history. Arrays are NumPy's. No code is run."""
     with open(os.path.expanduser(path), "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
@@ -47,12 +52,14 @@ def load(path: str | os.PathLike[str]) -> Result:
             size = sum(_declared_bytes(entries, entry) for entry in entries.infolist())
             if size <= _MOST_BYTES:
                 header = json.loads(archive["header"].item())
-                if (version := header["format_version"]) in (1, FORMAT_VERSION):
-                    return check_result(_decode(header["result"], archive))
+                if (version := header["format_version"]) in range(1, FORMAT_VERSION + 1):
+                    return check_study(_decode(header["result"], archive))
         except (ValueError, LookupError, TypeError, EOFError, RuntimeError, zipfile.error) as error:
             raise ValueError(f"{path} is damaged, or was not written by save: {error}") from error
     _check_bytes(path, size)
-    raise ValueError(f"{path} has format version {version}; this release reads 1 and 2. Upgrade.")
+    raise ValueError(
+        f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade."
+    )
 
 
 def _check_bytes(path: Any, size: int) -> None:
@@ -115,7 +122,7 @@ def _decode(node: dict[str, Any], archive: Mapping[str, Any]) -> Any:
     if "class" in node:
         static: Any = {"settings": FrozenDict(node["settings"])} if "settings" in node else {}
         fields = _decode(node["fields"], archive)
-        if node["class"] == "Diagnostics":  # format version 1 has fewer
+        if node["class"] == "Diagnostics":  # older format versions have fewer
             unknown = np.full_like(fields["rhat"], np.nan)
             fields = {field.name: unknown for field in dataclasses.fields(Diagnostics)} | fields
         return _CLASSES[node["class"]](**fields, **static)

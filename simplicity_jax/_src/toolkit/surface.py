@@ -32,11 +32,20 @@ class Surface:
     """The mean loss around the weights."""
 
     def __init__(
-        self, key: Any, loss_fn: LossFn, params: Any, data: Any, batch_size: int | None, mask: Any
+        self,
+        key: Any,
+        loss_fn: LossFn,
+        params: Any,
+        data: Any,
+        batch_size: int | None,
+        mask: Any,
+        in_own_units: bool = False,
     ) -> None:
         self.key, (opened, self.feed) = check_key(key), open_data(data, None, batch_size)
         selection = select_weights(mask, params)
         self.objective, placement = build_objective(loss_fn, params, selection, opened)
+        if in_own_units:
+            self.objective = self.objective.in_own_units(placement)
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
         cost, self.per_example = self.objective.survey(fill(self.feed, first))
@@ -73,7 +82,7 @@ class Surface:
 
     def lanczos(self, start: Weights, num_steps: int) -> Tridiagonal:
         """The Hessian on the space that `start` spans with its products, for up to `num_steps`."""
-        size = sum(w.size for w in start.values())
+        size = optax.tree.size(start)
         given = min(num_steps, size), self.per_example, self.objective, start
         if self.traced or not self._on_host:
             return _lanczos_compiled(None, True, *given)
@@ -89,7 +98,7 @@ def _lanczos(
             return _mean(_hessian_product, objective, vector, vector, feed, per_example, traced)
 
     with jax.default_matmul_precision("highest"):
-        if steps * sum(w.size for w in start.values()) <= _MOST_STORED:
+        if steps * optax.tree.size(start) <= _MOST_STORED:
             # Arnoldi's form, because matfree's symmetric one hides where the space ran out.
             found = decomp.hessenberg(steps, reortho="full", custom_vjp=False)(product, start)
         else:

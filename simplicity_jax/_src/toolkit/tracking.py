@@ -1,23 +1,25 @@
-"""Measuring along a training run, and telling change from noise."""
+"""Measuring along a training run."""
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checkpoints import as_folder
 from simplicity_jax._src.core.checks import check_callable, check_count
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.reporting import flat_metrics
-from simplicity_jax._src.degree.result import EDResult
-from simplicity_jax._src.llc.judging.diagnostics import standard_error
-from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.toolkit.comparison import Comparison as Comparison
+from simplicity_jax._src.toolkit.comparison import compare as compare
+from simplicity_jax._src.toolkit.comparison import differences, reading
+from simplicity_jax._src.toolkit.storage import load, save
+from simplicity_jax._src.toolkit.studies import History, Result, is_history
 
 
 class Tracker:
@@ -30,6 +32,8 @@ class Tracker:
       key: a JAX random key.
       measures: name to `fn(key, params)`, which gives an `LLCResult`, an `EDResult` or a scalar.
       every: `update` measures at the steps that are a multiple of this.
+      path: a file that holds the history, and is saved after every measurement. A restarted job
+        carries on from it.
 
     Attributes:
       history: step to name to result.
@@ -47,6 +51,7 @@ class Tracker:
         measures: Mapping[str, Callable[[Any, Any], Any]],
         *,
         every: int = 1,
+        path: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(measures, Mapping) or not measures:
             raise TypeError("measures must map at least one name to a function of key and params.")
@@ -54,19 +59,26 @@ class Tracker:
             check_callable(f"measures[{name!r}]", measure, "of key and params")
         self._key, self._measures = check_key(key), dict(measures)
         self._every = check_count("every", every)
-        self.history: dict[int, dict[str, Any]] = {}
+        self._path = path
+        self.history: History = {}
+        if path is not None:
+            self.history = _stored_history(path)
+            self._save()  # a path that cannot be written fails before the work
+        self._stored = set(self.history)
 
     def update(self, step: int, params: Any) -> dict[str, float]:
         """Measure if it is time to. Returns scalars for a logger, or an empty dict."""
         if int(step) % self._every:
             return {}
         results = {name: measure(self._key, params) for name, measure in self._measures.items()}
-        self.history[int(step)] = results
-        metrics: dict[str, float] = {}
+        before = self.history[max(self.history)] if self.history else {}
+        self.history[int(step)] = self.history.get(int(step), {}) | results
+        self._save()
         for name, result in results.items():
-            rich = isinstance(result, LLCResult | EDResult)
-            metrics |= result.metrics(f"{name}/") if rich else flat_metrics("", {name: result})
-        return metrics
+            if isinstance(result, Result) and (changed := differences(before.get(name), result)):
+                problem = f"{name!r} was measured before with another {', '.join(changed)}"
+                warnings.warn(f"{problem}, so its curve mixes quantities.", stacklevel=2)
+        return _metrics(results)
 
     def update_from_checkpoints(
         self,
@@ -78,6 +90,8 @@ class Tracker:
         step_prefix: str | None = None,
     ) -> dict[int, dict[str, float]]:
         """`update` at every step that Orbax saved in a folder, such as 100/ or step_000100/.
+
+        Steps that were read from the tracker's `path` are not measured again.
 
         Args:
           directory: the folder or bucket. It is only read.
@@ -93,6 +107,9 @@ class Tracker:
         metrics = {}
         with ocp.StandardCheckpointer() as checkpointer:
             for step in sorted(step for step in steps if step % self._every == 0):
+                if step in self._stored and self._measures.keys() <= self.history[step].keys():
+                    metrics[step] = _metrics(self.history[step])
+                    continue
                 path = _item(steps[step], item)
                 try:
                     restored = checkpointer.restore(path, template)
@@ -107,11 +124,27 @@ class Tracker:
 
     def curve(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The steps, values, standard errors (0 for a scalar measure) and `ok` flags."""
-        if name not in self._measures or not self.history:
-            raise ValueError(f"Nothing was measured as {name!r}. Call update; see history.")
-        rows = [(step, *_reading(self.history[step][name])) for step in sorted(self.history)]
-        steps, values, errors, ok = map(np.array, zip(*rows, strict=True))
-        return steps, values, errors, ok
+        return curve(self.history, name)
+
+    def _save(self) -> None:
+        if self._path is not None and jax.process_index() == 0:
+            save(self._path, self.history)
+
+
+def _stored_history(path: str | os.PathLike[str]) -> History:
+    if not os.path.exists(os.path.expanduser(path)):
+        return {}
+    if not is_history(stored := load(path)):
+        raise ValueError(f"{path} holds something other than a tracker's history. Name another.")
+    return stored
+
+
+def _metrics(results: dict[str, Any]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, result in results.items():
+        rich = isinstance(result, Result)
+        metrics |= result.metrics(f"{name}/") if rich else flat_metrics("", {name: result})
+    return metrics
 
 
 def _saved_steps(directory: Any, step_prefix: str | None) -> dict[int, Any]:
@@ -140,46 +173,9 @@ def _item(step: Any, name: str | None) -> Any:
     return items[0] if name is None and len(items) == 1 else step / (name or "default")
 
 
-class Comparison(NamedTuple):
-    difference: Float[Array, ""]  # second - first
-    stderr: Float[Array, ""]
-    differs: Bool[Array, ""]  # by more than two standard errors
-    ok: Bool[Array, ""]  # both results are ok
-
-
-def compare(first: LLCResult | EDResult, second: LLCResult | EDResult) -> Comparison:
-    """Whether two results differ by more than their errors.
-
-    Runs of equal length are compared draw by draw or path by path, so the noise that they share
-    through a common key cancels. Grids and other batches are compared point by point.
-    """
-    if type(first) is not type(second) or not isinstance(first, LLCResult | EDResult):
-        raise TypeError("compare takes two results of estimate_llc, or two of effective_degree.")
-    if np.ndim(first.ok) or np.ndim(second.ok):
-        if np.shape(first.ok) != np.shape(second.ok) and np.ndim(first.ok) and np.ndim(second.ok):
-            raise ValueError(f"The batches differ in shape: {first.ok.shape}, {second.ok.shape}.")
-        axes = tuple(0 if np.ndim(result.ok) else None for result in (first, second))
-        return jax.vmap(compare, axes)(first, second)
-    (before, _, _), (after, _, _) = _reading(first), _reading(second)
-    stderr = jnp.hypot(first.stderr, second.stderr)
-    one, other = _draws(first), _draws(second)
-    if one.shape == other.shape and isinstance(first, EDResult):
-        stderr = jnp.std(other - one, ddof=1) / len(one) ** 0.5
-    elif one.shape == other.shape:
-        change = jnp.asarray(other) - one
-        paired = jax.jit(standard_error)(change, jnp.ones(len(change), bool))
-        stderr = jnp.where(jnp.isfinite(paired), paired, stderr)
-    difference = jnp.asarray(after - before)
-    return Comparison(difference, stderr, jnp.abs(difference) > 2 * stderr, first.ok & second.ok)
-
-
-def _draws(result: LLCResult | EDResult) -> jax.Array:
-    if isinstance(result, EDResult):
-        return result.per_path
-    return result.trace[:, result.settings["burn_in"] :]
-
-
-def _reading(result: Any) -> tuple[Any, Any, Any]:
-    if isinstance(result, LLCResult | EDResult):
-        return result.ed if isinstance(result, EDResult) else result.llc, result.stderr, result.ok
-    return result, 0.0, True
+def curve(history: History, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    rows = [(step, *reading(row[name])) for step, row in sorted(history.items()) if name in row]
+    if not rows:
+        raise ValueError(f"Nothing was measured as {name!r}. Call update; see history.")
+    steps, values, errors, ok = map(np.array, zip(*rows, strict=True))
+    return steps, values, errors, ok

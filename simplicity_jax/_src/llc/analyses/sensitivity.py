@@ -1,7 +1,6 @@
 """The estimate over a grid of localization, nbeta and step size."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from simplicity_jax._src.core.checkpoints import as_folder
 from simplicity_jax._src.core.checks import check_positive
 from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.llc.estimator import UNRELIABLE, estimate_llc
+from simplicity_jax._src.llc.estimator import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.localization import Relative, read_localization
 from simplicity_jax._src.samplers.base import Sampler
 
 Grid = Sequence[float] | ArrayLike
@@ -27,7 +27,7 @@ def llc_sensitivity(
     params: Any,
     data: Any,
     *,
-    localization: Grid = (1.0, 10.0, 100.0),
+    localization: Grid | Relative | Sequence[Relative] = (1.0, 10.0, 100.0),
     nbeta: Grid | None = None,
     step_size: Grid | None = None,
     sampler: Sampler | None = None,
@@ -38,7 +38,7 @@ def llc_sensitivity(
     Args:
       key, loss_fn, params, data, sampler, options: as for `estimate_llc`. Each point has its own
         folder in `checkpoint_dir`.
-      localization: values of gamma.
+      localization: values of gamma, or `relative` of such values.
       nbeta: values of nbeta, or None for n / log n.
       step_size: values to put in place of the `step_size` of `sampler`, or None to keep it.
 
@@ -56,7 +56,10 @@ def llc_sensitivity(
             "step_size needs a sampler that has one, such as sampler=samplers.sgld(1e-4), or "
             "samplers.adaptive(), whose step_size is relative to the curvature."
         )
-    given = {"localization": localization, "nbeta": nbeta, "step_size": step_size}
+    if options.get("tolerance") is not None:
+        raise ValueError("The runs of a grid have one length. Pass num_steps, not tolerance.")
+    gammas, is_relative = _strengths(localization)
+    given = {"localization": gammas, "nbeta": nbeta, "step_size": step_size}
     axes = {name: _axis(name, values) for name, values in given.items() if values is not None}
     shape = tuple(len(axes[name]) if name in axes else 1 for name in given)
     if math.prod(shape) > _MAX_POINTS:
@@ -68,6 +71,8 @@ def llc_sensitivity(
 
     def at(point: dict[str, Any], saved: Any = folder) -> LLCResult:
         values = {name: axes[name][i] for name, i in point.items()}
+        if is_relative:
+            values["localization"] = Relative(values["localization"])
         chosen: Any = sampler
         if "step_size" in values:
             chosen = chosen.replace(step_size=values.pop("step_size"))
@@ -78,8 +83,7 @@ def llc_sensitivity(
         axes = jax.tree.map(jnp.asarray, axes)
         results = jax.lax.map(at, points) if points else jax.tree.map(lambda x: x[None], at({}))
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), results)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", UNRELIABLE)  # a grid is expected to hold bad points
+    with quietly():
         runs = [
             at(
                 {name: rows[i] for name, rows in points.items()},
@@ -88,6 +92,15 @@ def llc_sensitivity(
             for i in range(math.prod(shape))
         ]
     return jax.tree.map(lambda *x: jnp.asarray(np.stack(x).reshape(shape + x[0].shape)), *runs)
+
+
+def _strengths(localization: Any) -> tuple[Any, bool]:
+    if not isinstance(localization, list | tuple) or not localization:
+        return read_localization(localization)
+    strengths, kinds = zip(*map(read_localization, localization), strict=True)
+    if len(set(kinds)) > 1:
+        raise ValueError("localization mixes relative values with plain ones. Use one kind.")
+    return strengths, kinds[0]
 
 
 def _axis(name: str, values: Grid) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
@@ -87,7 +88,7 @@ def volume_llc(
     key = check_key(key)
     whole, _ = open_data(data, None, count_examples("data", data))
     objective, _ = build_objective(loss_fn, params, select_weights(mask, params), whole)
-    size = sum(w.size for w in objective.origin.values())
+    size = optax.tree.size(objective.origin)
     if size > _MAX_WEIGHTS:
         raise ValueError(
             f"volume_llc takes at most {_MAX_WEIGHTS} weights; params has {size}. Use estimate_llc."

@@ -1,5 +1,6 @@
 """Saving a run in progress, and resuming it on any layout."""
 
+import dataclasses
 import os
 import time
 from typing import Any
@@ -48,9 +49,9 @@ class Checkpointer:
         if not isinstance(self._arrays, dict):
             return None
         leaf: Any = 0
-        stiffness = Stiffness(origin, leaf, leaf)
-        every = Reference(leaf, leaf, leaf, leaf, leaf, origin, None, None, leaf, stiffness)
-        found = jax.tree.map(self._arrays.get, _names(every, "reference"))
+        shapes = {field.name: leaf for field in dataclasses.fields(Reference)}
+        shapes |= {"gradient": origin, "stiffness": Stiffness(origin, leaf, leaf, leaf)}
+        found = jax.tree.map(self._arrays.get, _names(Reference(**shapes), "reference"))
         absent = [name for name, value in vars(found).items() if not jax.tree.leaves(value)]
         return found.replace(**dict.fromkeys(absent))
 
@@ -67,6 +68,7 @@ class Checkpointer:
             for i, group in enumerate(self._header["groups"]):
                 like = finished if group["finished"] else running
                 stored = jax.tree.map(arrays.get, _names(like, f"chains{i}"))
+                stored = migration.with_all_inspections(stored)
                 groups.append((like, stored, group["step"], group["count"]))
         chains = [self._rebuild(*group) for group in groups]
         if sum(c.count for c in chains if c.walkers is None) < self._identity["num_chains"]:

@@ -16,7 +16,7 @@ import optax
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PyTree
 
-from simplicity_jax._src.core.control import for_each, when, zeros_of
+from simplicity_jax._src.core.control import for_each, is_traced, when, zeros_of
 from simplicity_jax._src.core.devices import vary_like
 from simplicity_jax._src.core.keys import as_key
 from simplicity_jax._src.llc.chains import moves
@@ -50,6 +50,12 @@ def evaluate(
 def origins(layout: Layout, objective: Objective) -> Weights:
     """w*, once for each chain."""
     return layout.apply((_first,), objective.origin, np.zeros(layout.round_size, np.int32))
+
+
+def for_each_chain(layout: Layout, batch: Batch) -> Batch:
+    xp: Any = jnp if is_traced(batch) else np
+    copies = jax.tree.map(lambda x: xp.repeat(xp.asarray(x)[None], layout.round_size, 0), batch)
+    return layout.constrain(copies)
 
 
 class Performer:

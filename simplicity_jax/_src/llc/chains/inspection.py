@@ -27,6 +27,7 @@ class Inspection(NamedTuple):
     virial: Scalar  # (w - w*) . grad U, whose mean at equilibrium is the number of weights
     rounding: Scalar  # what rounding adds to the trace
     blur: Scalar  # the part of the trace that is too fine for the floats
+    excess: Scalar  # what the trace reads here, on another batch than the next step's
 
 
 class Subject(NamedTuple):
@@ -69,6 +70,7 @@ def at_position(subject: Subject) -> dict[str, Any]:
     jolts = jax.tree.map(lambda g, w: 0.75 * local.resolution * g * w, local.gradient, position)
     unchanged = jnp.where(local.losses == local.baseline, jnp.abs(local.baseline), 0).mean()
     found = {
+        "excess": local.excess,
         "virial": local.inner(local.offset(position, local.origin), local.gradient),
         "blur": local.inner(jolts, jolts) / 24 + local.nbeta * local.resolution * unchanged / 2,
     }

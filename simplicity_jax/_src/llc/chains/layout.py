@@ -5,10 +5,11 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import optax
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.backend import FRUGAL_OPTIONS, habits
+from simplicity_jax._src.core.backend import frugal_options, habits
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement, spec_of
 from simplicity_jax._src.llc.chains.schedule import BLOCK
@@ -51,9 +52,8 @@ class Layout(NamedTuple):
 
         With `own`, the first of `each` is updated in place.
         """
-        frugal = self.frugal and not is_traced(
-            shared, each
-        )  # only an outermost program takes options
+        # Only an outermost program takes compiler options.
+        frugal = self.frugal and not is_traced(shared, each)
         return self.placement.call(_compiled(own, frugal), call, self, shared, *each)
 
     def constrain(self, chains: PyTree) -> PyTree:
@@ -80,7 +80,7 @@ def _on_each_chain(call: tuple[Any, ...], layout: Layout, shared: PyTree, *each:
 
 @functools.cache
 def _compiled(in_place: bool, frugal: bool) -> Any:
-    options: Any = {"compiler_options": FRUGAL_OPTIONS} if frugal else {}
+    options: Any = {"compiler_options": frugal_options(elementwise=in_place)} if frugal else {}
     return jax.jit(_on_each_chain, static_argnums=(0, 1), donate_argnums=(3,) * in_place, **options)
 
 
@@ -92,7 +92,7 @@ def choose_layout(
     num_chains: int,
     observed: bool,
 ) -> Layout:
-    weights, size = objective.origin, sum(w.size for w in objective.origin.values())
+    weights, size = objective.origin, optax.tree.size(objective.origin)
     work = max(size * objective.data.batch_size, cost.products)
     backend = habits(placement.device, "conv_general_dilated" in cost.primitives, work)
     chain_bytes = _COPIES_PER_CHAIN * sum(w.nbytes for w in weights.values()) + 4 * cost.values

@@ -236,6 +236,11 @@ def _note(layout: Layout, record: Record, page: Segment, logs: list[Log]) -> Rec
 
         return buffers if values is None else jax.tree.map(write_one, buffers, values)
 
+    def select(buffer: Array, value: Array) -> Array:
+        """As `write`, for a short buffer. A scatter is slow to compile."""
+        hits = page.inspection[:, None] == np.arange(buffer.shape[1])
+        return jnp.where(hits.any(0), value.reshape(-1, chains)[hits.argmax(0)].T, buffer)
+
     for log in logs:
         spent = log.evaluations
         if log.excess is not None:
@@ -249,9 +254,11 @@ def _note(layout: Layout, record: Record, page: Segment, logs: list[Log]) -> Rec
                 ),
                 baseline=record.baseline + gain / page.stop[-1],
             )
-        seen = {name: getattr(record.inspections, name) for name in log.inspection or ()}
+        seen = {
+            k: select(getattr(record.inspections, k), x) for k, x in (log.inspection or {}).items()
+        }
         record = record._replace(
-            inspections=record.inspections._replace(**write(page.inspection, seen, log.inspection)),
+            inspections=record.inspections._replace(**seen),
             observables=write(page.draw, record.observables, log.observables),
             evaluations=record.evaluations
             + (spent is not None and spent.reshape(-1, chains).sum(0)),

@@ -1,4 +1,4 @@
-"""Reading checkpoints of format version 1: one list of the finished records and the last round."""
+"""Reading older checkpoints. Version 1 is one list of the finished records and the last round."""
 
 import warnings
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from simplicity_jax._src.llc.chains.inspection import Inspection
 from simplicity_jax._src.llc.chains.loop import Chains
@@ -31,9 +32,10 @@ def read_chains(
 ) -> list[tuple[Chains, Chains, int, int]]:
     """For each round: its outline, its arrays, its step and how many of its chains are real."""
     identity, outline = header["identity"], ([finished.record] * header["rounds"], running)
-    old = _with_inspections(outline, lambda _: None)
+    added = Inspection._fields[Inspection._fields.index("acceptance") + 1 :]
+    old = _map_inspections(lambda node: node._replace(**dict.fromkeys(added)), outline)
     stored = jax.tree.unflatten(jax.tree.structure(old), arrays)
-    records, last = _with_inspections(stored, lambda like: np.full_like(like, np.nan))
+    records, last = with_all_inspections(stored)
     size, num_steps = len(last.index), identity["num_steps"]
     groups = [
         (
@@ -50,14 +52,17 @@ def read_chains(
     return [*groups, (running, last, step, int((last.index < identity["num_chains"]).sum()))]
 
 
-def _with_inspections(tree: Any, value: Callable[[np.ndarray], Any]) -> Any:
-    """Sets what version 1 did not measure."""
+def with_all_inspections(tree: PyTree) -> PyTree:
+    """NaN for what an older version did not measure."""
 
+    def fill(node: Inspection) -> Inspection:
+        return Inspection(*(np.full_like(node[0], np.nan) if x is None else x for x in node))
+
+    return _map_inspections(fill, tree)
+
+
+def _map_inspections(fn: Callable[[Inspection], Inspection], tree: PyTree) -> PyTree:
     def is_inspection(node: Any) -> bool:
         return isinstance(node, Inspection)
 
-    def fill(node: Any) -> Any:
-        added = Inspection._fields[Inspection._fields.index("acceptance") + 1 :]
-        return node._replace(**{x: value(node[0]) for x in added}) if is_inspection(node) else node
-
-    return jax.tree.map(fill, tree, is_leaf=is_inspection)
+    return jax.tree.map(lambda x: fn(x) if is_inspection(x) else x, tree, is_leaf=is_inspection)

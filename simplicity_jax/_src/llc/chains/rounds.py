@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -33,29 +33,60 @@ def run_traced(problem: Problem, layout: Layout, schedule: Schedule, num_chains:
     return jax.tree.map(lambda x: x.reshape(len(indices), *x.shape[2:])[:num_chains], records)
 
 
-def run_directly(run: Run, num_chains: int, checkpointer: Checkpointer | None, bar: tqdm) -> Record:
-    """A record of NumPy arrays. Until then the host waits only to save, or to feed data."""
-    size, num_steps = run.layout.round_size, run.schedule.num_steps
-    stored = checkpointer.resume(run) if checkpointer else []
-    finished = [chains for chains in stored if chains.walkers is None]
-    waiting = [chains for chains in stored if chains.walkers is not None]
-    bar.update(sum(chains.count * chains.step for chains in stored))
-    while (done := sum(chains.count for chains in finished)) < num_chains:
-        if waiting:
-            chains, waiting[:1] = _take_round(run.layout, waiting[0])
-        else:
+def run_directly(
+    run: Run,
+    num_chains: int,
+    checkpointer: Checkpointer | None,
+    bar: tqdm,
+    is_enough: Callable[[Record, int], bool],
+) -> tuple[Record, int]:
+    """A record of NumPy arrays, and the step at which it ends.
+
+    The host waits only to save, to feed data, or to ask at an early stop whether it `is_enough`.
+    """
+    groups = checkpointer.resume(run) if checkpointer else []
+    bar.update(sum(chains.count * chains.step for chains in groups))
+    reached = max((chains.step for chains in groups), default=0)
+    was_over = sum(chains.count for chains in groups if chains.walkers is None) == num_chains
+    for stop in (stop for stop in run.schedule.stops if stop >= reached):
+        groups = _bring_to(stop, run, groups, num_chains, checkpointer, bar)
+        ended = [chains if chains.walkers is None else run.finish(chains) for chains in groups]
+        parts = [jax.tree.map(lambda x, c=c: np.asarray(x)[: c.count], c.record) for c in ended]
+        record = jax.tree.map(lambda *parts: np.concatenate(parts), *parts)
+        if was_over or stop == run.schedule.num_steps or is_enough(record, stop):
+            break
+    if checkpointer and not was_over:
+        checkpointer.save(ended)
+    return record, stop
+
+
+def _bring_to(
+    stop: int,
+    run: Run,
+    groups: list[Chains],
+    num_chains: int,
+    checkpointer: Checkpointer | None,
+    bar: tqdm,
+) -> list[Chains]:
+    """Every chain at `stop`. `groups` is used up."""
+    size, stride, is_last = run.layout.round_size, run.layout.stride, stop == run.schedule.num_steps
+    there: list[Chains] = []
+    while (done := sum(chains.count for chains in there)) < num_chains:
+        if not groups:
             chains = run.start(done + np.arange(size, dtype=np.int32), min(size, num_chains - done))
-        while (step := chains.step) < num_steps:
-            chains = run.advance(chains, run.layout.stride - step % run.layout.stride)
+        elif (chains := groups.pop(0)).walkers and isinstance(chains.record.trace, np.ndarray):
+            chains, groups[:0] = _take_round(run.layout, chains)
+        while (step := chains.step) < stop:
+            chains = run.advance(chains, min(stride - step % stride, stop - step))
             bar.set_postfix_str("", refresh=False)
             bar.update((chains.step - step) * chains.count)
-            if checkpointer and chains.step < num_steps and checkpointer.is_due():
-                checkpointer.save([*finished, chains, *waiting])
-        finished.append(chains := run.finish(chains))
-        if checkpointer and (done + chains.count == num_chains or checkpointer.is_due()):
-            checkpointer.save([*finished, *waiting])
-    records = [jax.tree.map(lambda x, c=c: np.asarray(x)[: c.count], c.record) for c in finished]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *records)
+            if is_last and chains.step == stop:
+                chains = run.finish(chains)  # which frees its memory for the next round
+            is_over = chains.walkers is None and done + chains.count == num_chains
+            if checkpointer and not is_over and checkpointer.is_due():
+                checkpointer.save([*there, chains, *groups])
+        there.append(chains)
+    return there
 
 
 @contextlib.contextmanager

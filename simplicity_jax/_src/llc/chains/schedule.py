@@ -1,4 +1,4 @@
-"""When a chain adapts, is inspected and has its observables recorded."""
+"""When a chain adapts, is inspected, has its observables recorded and may stop."""
 
 import dataclasses
 import functools
@@ -12,6 +12,7 @@ NO_SLOT = 2**30  # past the end of every record, so that a write to it is droppe
 _ADAPT_FIRST = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 25, 32, 40)
 _MAX_INSPECTIONS = 16
 _STEPS_PER_INSPECTION = 80  # at least; an inspection costs five gradients
+_FEWEST_INSPECTIONS, _INSPECTIONS_PER_STOP = 6, 3
 
 
 class Segment(NamedTuple):
@@ -24,15 +25,34 @@ class Segment(NamedTuple):
     inspection: Any = NO_SLOT  # after them
 
 
+class Window(NamedTuple):
+    """The steps start..stop - 1, and the inspections and draws among them."""
+
+    start: int
+    stop: int
+    first_inspection: int
+    inspection_steps: tuple[int, ...]
+    first_draw: int
+    num_draws: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     num_steps: int
     burn_in: int
     thin: int | None  # None without observables
     adapts: bool
+    tolerance: float | None = None  # with one, the run may end at any of `stops`
+    drops_half: bool = False  # whether to leave out half of a run that outlasts two burn-ins
 
     @functools.cached_property
     def inspection_steps(self) -> list[int]:
+        if self.tolerance:
+            steps = [self.burn_in]
+            while steps[-1] < self.num_steps:
+                step = steps[-1] + max(3 * BLOCK, (steps[-1] - self.burn_in) // _MAX_INSPECTIONS)
+                steps.append(min(step + -step % BLOCK, self.num_steps))
+            return steps[1:]
         kept = self.num_steps - self.burn_in
         count = int(np.clip(kept // _STEPS_PER_INSPECTION, 1, _MAX_INSPECTIONS))
         evenly = [self.burn_in + kept * (i + 1) // count for i in range(count)]
@@ -41,6 +61,22 @@ class Schedule:
     @property
     def draw_steps(self) -> range:
         return range(self.burn_in, self.num_steps, self.thin) if self.thin else range(0)
+
+    @property
+    def stops(self) -> list[int]:
+        early = self.inspection_steps[_FEWEST_INSPECTIONS - 1 : -1 : _INSPECTIONS_PER_STOP]
+        return [*(early if self.tolerance else ()), self.num_steps]
+
+    def window(self, stop: int) -> Window:
+        """What counts of a run that ends at `stop`."""
+        dropped = max(stop // 2 - self.burn_in, 0) * self.drops_half
+        skipped = dropped // (self.thin or 1)  # draws, so that the first kept step has one
+        start = self.burn_in + skipped * (self.thin or 1)
+        inspected = [i for i, step in enumerate(self.inspection_steps) if start < step <= stop]
+        steps = tuple(self.inspection_steps[i] for i in inspected)
+        return Window(
+            start, stop, inspected[0], steps, skipped, len(range(start, stop, self.thin or 1))
+        )
 
     def pages(self, start: int, stop: int, longest: int, page: int) -> Segment:
         """The segments from step `start` to `stop`, as arrays with `page` of them in each row."""

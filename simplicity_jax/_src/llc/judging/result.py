@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.reporting import flat_metrics
+from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status
 
 
@@ -35,14 +36,15 @@ class LLCResult(struct.PyTreeNode):
       trace: nbeta (L(w) - L(w*)) at every step, burn-in included.
       ok: whether every chain has the status `Status.OK`.
       status: a `Status` code per chain.
-      diagnostics: the evidence behind the status.
+      regime: a `Regime` code for what the estimate means; None in a file from before it existed.
+      diagnostics: the evidence behind the status and the regime.
       observables: name to (chain, draw, ...) array; NaN for a chain that diverged.
       sampler: the sampler's numeric arguments.
       tuned: the settings that the sampler chose, per chain.
       gradient_evaluations: per chain, with tuning, control variates and diagnostics.
       loss: L(w*). Exact for data given as arrays no longer than the run; otherwise the mean
         over the chains' batches.
-      nbeta, localization: as used.
+      nbeta, localization: as used. `settings["relative"]` is set for a relative localization.
       settings: the static arguments.
     """
 
@@ -62,6 +64,7 @@ class LLCResult(struct.PyTreeNode):
     localization: Scalar
     settings: FrozenDict[str, Any] = struct.field(pytree_node=False)
     census: Census | None = None
+    regime: Int[Array, ""] | None = None
 
     @property
     def moved(self) -> tuple[str, ...] | None:
@@ -84,6 +87,8 @@ class LLCResult(struct.PyTreeNode):
         ]
         if self.census and Status.NON_FINITE_GRADIENT in status:
             faults.append(f"Arrays: {list(self.census.where(~self.census.finite_gradient))}.")
+        regimes = () if self.regime is None else np.asarray(self.regime)[np.isfinite(self.llc)]
+        faults += [f"{Regime(x).name}: {Regime(x).message}" for x in np.unique(regimes) if x]
         return " ".join(faults) or Status.OK.message
 
     def check(self) -> "LLCResult":
@@ -99,6 +104,7 @@ class LLCResult(struct.PyTreeNode):
         """
         names = ["llc", "stderr", "ok", "loss", "wbic"]
         names += ["nbeta", "localization"] if np.ndim(self.llc) else []
+        names += [] if self.regime is None else ["regime"]
         scalars = {name: getattr(self, name) for name in names}
         scalars |= {"status": np.max(self.status, -1), **vars(self.diagnostics)}
         return flat_metrics(prefix, scalars | {"distance": np.mean(scalars["distance"], -1)})
@@ -109,16 +115,20 @@ class LLCResult(struct.PyTreeNode):
         ):
             return f"LLCResult(llc={self.llc!r}, ...)"
         if np.ndim(self.llc):
-            return f"LLCResult(llc={self.llc}, stderr={self.stderr}, ok={self.ok})"
+            shown = ("llc", "stderr", "ok", "regime")
+            return f"LLCResult({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+        gamma = f"{self.localization:.4g}"
+        gamma = f"relative({gamma})" if self.settings.get("relative") else gamma
         faults, moved = [Status(code).name for code in np.unique(self.status) if code], self.moved
         return (
             f"LLCResult(llc={self.llc:.5g} +- {self.stderr:.2g}, ok={bool(self.ok)}, "
             + (f"status={'|'.join(faults)}, " if faults else "")
+            + ("" if self.regime is None else f"regime={Regime(int(self.regime)).name}, ")
             + (
                 f"moved {len(moved)} of {len(self.census.names)} arrays, "
                 if moved and self.census
                 else ""
             )
-            + f"localization={self.localization:.4g}, nbeta={self.nbeta:.4g}, "
+            + f"localization={gamma}, nbeta={self.nbeta:.4g}, "
             f"{self.trace.shape[0]} chains x {self.trace.shape[1]} steps)"
         )

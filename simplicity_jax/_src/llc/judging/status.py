@@ -92,9 +92,12 @@ class Diagnostics(struct.PyTreeNode):
       explored_stderr: the standard error of `explored`.
       quadratic_bound: a lower bound on `quadratic_llc`; NaN where it was too costly.
       rounding: by how much rounding may shift the estimate.
+      temperature_slope: d log(llc) / d log(nbeta). 0 for a power law, 1 where gamma dominates.
+      relative_distance: the mean of `distance` over the norm of the moving weights.
+      loss_share: (E[L] - L(w*)) / (L(0) - L(w*)); NaN unless L(0) is above L(w*).
 
-    `acceptance` and the two biases are NaN for a sampler that defines no `scales`. The last four
-    are NaN in a result of format version 1.
+    `acceptance` and the two biases are NaN for a sampler that defines no `scales`. In an older
+    file, what its release did not measure is NaN.
     """
 
     rhat: Scalar
@@ -111,6 +114,9 @@ class Diagnostics(struct.PyTreeNode):
     explored_stderr: Scalar
     quadratic_bound: Scalar
     rounding: Scalar
+    temperature_slope: Scalar
+    relative_distance: Scalar
+    loss_share: Scalar
 
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
@@ -135,6 +141,7 @@ def judge(
     seen: dict[Status, Any],
     num_draws: int,
     dimension: Scalar,
+    tolerance: float | None,
 ) -> Int[Array, " chain"]:
     """`seen` holds the faults that need no statistics."""
     xp = found.distance.__array_namespace__()
@@ -151,6 +158,7 @@ def judge(
     missing = xp.minimum(idle, found.quadratic_bound - llc - 2 * stderr)
     # Whatever heats the chains, they then spread further than the target lets them.
     spilled = found.explored - 2 * found.explored_stderr > 1 + _MAX_SPREAD
+    precise = (stderr <= _MAX_STDERR * scale) & (not tolerance or stderr <= tolerance * abs(llc))
     faults = seen | {
         Status.ROUNDING: found.rounding > _MAX_HEAT * scale,
         Status.NOT_A_MINIMUM: (llc < -2 * stderr - 1e-3) | descended,
@@ -159,7 +167,7 @@ def judge(
         Status.NOT_SETTLED: drifting | apart,
         Status.OVERHEATED: spilled,
         Status.UNEXPLORED: missing > _MAX_HEAT * scale,
-        Status.IMPRECISE: ~(stderr <= _MAX_STDERR * scale) | unjudged,
+        Status.IMPRECISE: ~precise | unjudged,
     }
     conditions = [xp.broadcast_to(fault, found.distance.shape) for fault in faults.values()]
     return xp.select(conditions, [int(code) for code in faults], int(Status.OK))

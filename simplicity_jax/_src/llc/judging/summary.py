@@ -4,41 +4,52 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax.core import FrozenDict
-from jaxtyping import Array
+from flax import struct
+from jaxtyping import Array, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, is_float
 from simplicity_jax._src.llc.chains.loop import Record
-from simplicity_jax._src.llc.judging import diagnostics
-from simplicity_jax._src.llc.judging.result import Census, LLCResult
+from simplicity_jax._src.llc.chains.schedule import Schedule, Window
+from simplicity_jax._src.llc.judging import diagnostics, regime
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status, judge
 from simplicity_jax._src.llc.target import Reference, Target
 
 _LATEST_START = 0.7  # share of the run
 
 
-def summarize(
-    record: Record, target: Target, given: dict[str, Any], settings: FrozenDict[str, Any]
-) -> LLCResult:
-    """`given` holds the sampler's numeric arguments."""
-    objective, reference = target.objective, target.reference
-    known = reference.replace(table=None, gradient=None, stiffness=None), objective.model.dimension
-    census = Census(objective.moving, reference.finite_gradient, objective.model.array_names)
-    described = {"nbeta": target.nbeta, "localization": target.localization, "census": census}
-    if isinstance(record.trace, np.ndarray):
-        with warnings.catch_warnings(action="ignore"):  # of NaN, which the status reports
-            fields = _summarize(record, *jax.device_get(known), settings["burn_in"])
-        fields = jax.device_put(fields | jax.device_get(described | {"sampler": given}))
-    else:
-        fields = jax.jit(_summarize, static_argnums=3)(record, *known, settings["burn_in"])
-        fields |= described | {"sampler": jax.tree.map(jnp.asarray, given)}
-    return LLCResult(**fields, settings=settings)
+class Facts(struct.PyTreeNode):
+    """What is needed of the target to judge its chains."""
+
+    known: Reference
+    dimension: Scalar
+    nbeta: Scalar
+    scale_free: bool = struct.field(pytree_node=False)
+    whole: bool = struct.field(pytree_node=False)  # every batch is all the data
+    streamed: bool = struct.field(pytree_node=False)  # an inspection has the next step's batch
 
 
-def _summarize(record: Record, known: Reference, dimension: Scalar, burn_in: int) -> dict[str, Any]:
-    xp, inspected = record.trace.__array_namespace__(), record.inspections
+def facts_of(target: Target, scale_free: bool) -> Facts:
+    known = target.reference.replace(table=None, gradient=None, stiffness=None)
+    data, dimension = target.objective.data, target.objective.model.dimension
+    streamed = data.source is None and not data.indexed
+    return Facts(known, dimension, target.nbeta, scale_free, data.whole, streamed)
+
+
+def summarize(record: Record, facts: Facts, schedule: Schedule, stop: int) -> dict[str, Any]:
+    """The array fields of an `LLCResult` for a run that ends at `stop`."""
+    given = schedule.window(stop), schedule.tolerance
+    if not isinstance(record.trace, np.ndarray):
+        return jax.jit(_summarize, static_argnums=(2, 3))(record, facts, *given)
+    with warnings.catch_warnings(action="ignore"):  # of NaN, which the status reports
+        return _summarize(record, jax.device_get(facts), *given)
+
+
+def _summarize(
+    record: Record, facts: Facts, window: Window, tolerance: float | None
+) -> dict[str, Any]:
+    record, known, dimension = _within(window, record), facts.known, facts.dimension
+    xp, inspected, burn_in = record.trace.__array_namespace__(), record.inspections, window.start
     draws = record.trace[:, burn_in:].astype(float)
     # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
     kept = (draws < 1e4 * (dimension + 10)).all(1) & xp.isfinite(draws).all(1)
@@ -50,9 +61,21 @@ def _summarize(record: Record, known: Reference, dimension: Scalar, burn_in: int
         stderr, diagnostics.coarse_error(draws, kept) * xp.isfinite(inspected.virial).any()
     )
 
-    mean = jax.tree.map(lambda x: x.mean(where=kept[:, None]), inspected)
-    degrees = xp.maximum(kept.sum() * inspected.descent.shape[1] - 1, 1)
-    error = jax.tree.map(lambda x: xp.sqrt(x.var(where=kept[:, None]) / degrees), inspected)
+    def measured(x: Array) -> Array:
+        return kept[:, None] & ~xp.isnan(x)
+
+    def mean_error(x: Array) -> Scalar:
+        return xp.sqrt(x.var(where=measured(x)) / xp.maximum(measured(x).sum() - 1, 1))
+
+    def or_nan(x: Scalar | None) -> Scalar:
+        return xp.asarray(np.nan if x is None else x)
+
+    mean = jax.tree.map(lambda x: x.mean(where=measured(x)), inspected)
+    error = jax.tree.map(mean_error, inspected)
+    gaps = inspected.excess[:, :-1] - record.trace[:, np.array(window.inspection_steps[:-1], int)]
+    if facts.whole or facts.streamed:
+        gaps = xp.full((len(kept), 1), 0.0 if facts.whole else np.nan)
+    variance, norm = regime.variance_without_batches(draws, kept, gaps), or_nan(known.norm)
     # A short kept part cannot show a slow climb, so the end of a long burn-in is read too.
     late = record.trace[:, min(burn_in, int(_LATEST_START * record.trace.shape[1])) :]
     found = Diagnostics(
@@ -67,10 +90,11 @@ def _summarize(record: Record, known: Reference, dimension: Scalar, burn_in: int
         descent_stderr=error.descent,
         explored=mean.virial / dimension,
         explored_stderr=error.virial / dimension,
-        quadratic_bound=xp.asarray(
-            np.nan if known.quadratic_bound is None else known.quadratic_bound
-        ),
+        quadratic_bound=or_nan(known.quadratic_bound),
         rounding=xp.abs(mean.rounding) + error.rounding + mean.blur,
+        temperature_slope=1 - variance / llc,
+        relative_distance=inspected.distance[:, -1].mean(where=kept) / xp.where(norm, norm, np.nan),
+        loss_share=llc / (facts.nbeta * or_nan(known.fall)),
     )
     seen = {
         Status.NON_FINITE_LOSS: ~(known.finite_loss & xp.isfinite(record.baseline).all()),
@@ -78,20 +102,35 @@ def _summarize(record: Record, known: Reference, dimension: Scalar, burn_in: int
         Status.DIVERGED: ~kept,
         Status.DIVERGENT_TRANSITIONS: record.tuned.get("divergent_transitions", 0) > 0,
     }
-    status = judge(llc, stderr, found, seen, draws.shape[1], dimension)
+    status = judge(llc, stderr, found, seen, draws.shape[1], dimension, tolerance)
 
     def blank_diverged(x: Array) -> Array:
         rows = kept.reshape(-1, *[1] * (x.ndim - 1))
         return xp.where(rows, x, xp.asarray(np.nan, x.dtype)) if is_float(x) else x
 
+    chosen = (
+        {} if known.corrected is None else {"control_variates": xp.full(len(kept), known.corrected)}
+    )
     estimates = {"llc": llc, "stderr": stderr, "diagnostics": found}
     estimates["per_chain"] = blank_diverged(draws.mean(1))
     return jax.tree.map(lambda x: x.astype(record.trace.dtype), estimates) | {
         "trace": record.trace,
         "ok": (status == Status.OK).all(),
         "status": status,
+        "regime": regime.classify(llc, found, facts.scale_free),
         "observables": jax.tree.map(blank_diverged, record.observables),
-        "tuned": record.tuned,
+        "tuned": record.tuned | chosen,
         "gradient_evaluations": (record.evaluations + known.evaluations).astype(int),
         "loss": record.baseline.mean() if known.mean_loss is None else known.mean_loss,
     }
+
+
+def _within(window: Window, record: Record) -> Record:
+    def part(tree: PyTree, first: int, count: int) -> PyTree:
+        return jax.tree.map(lambda x: x[:, first : first + count], tree)
+
+    return record._replace(
+        trace=record.trace[:, : window.stop],
+        inspections=part(record.inspections, window.first_inspection, len(window.inspection_steps)),
+        observables=part(record.observables, window.first_draw, window.num_draws),
+    )

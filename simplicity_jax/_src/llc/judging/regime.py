@@ -1,0 +1,81 @@
+"""What a correctly computed estimate means."""
+
+import enum
+
+from jaxtyping import Array, Bool, Int
+
+from simplicity_jax._src.core.checks import Scalar
+from simplicity_jax._src.llc.judging.diagnostics import Draws, Kept
+from simplicity_jax._src.llc.judging.status import Diagnostics
+
+MAX_DISTANCE = 1.0
+MAX_SHARE = 0.5
+MAX_SLOPE = 0.75
+
+
+class Regime(enum.IntEnum):
+    """The codes in `LLCResult.regime`."""
+
+    LOCAL = 0
+    FAR = 1
+    CURVATURE_ONLY = 2
+
+    @property
+    def message(self) -> str:
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Regime.LOCAL: "The chains stay at this minimum, and the loss holds them there.",
+    Regime.FAR: (
+        "The chains left this minimum, or lost the function that it computes. Raise "
+        "localization, or let sj.calibrate choose it."
+    ),
+    Regime.CURVATURE_ONLY: (
+        "The localization holds the chains, and the loss hardly does, so the estimate is only "
+        "nbeta tr(H) / (2 gamma). Lower localization or raise nbeta, or let sj.calibrate choose."
+    ),
+}
+
+
+def classify(llc: Scalar, found: Diagnostics, scale_free: Bool[Array, ""] | bool) -> Int[Array, ""]:
+    xp = found.distance.__array_namespace__()
+    left = (found.relative_distance > MAX_DISTANCE) & xp.logical_not(scale_free)
+    far = left | (found.loss_share > MAX_SHARE) | xp.isnan(llc)
+    flat = ~(curvature_slope(llc, found) <= MAX_SLOPE)
+    return xp.select([far, flat], [int(Regime.FAR), int(Regime.CURVATURE_ONLY)], int(Regime.LOCAL))
+
+
+def curvature_slope(llc: Scalar, found: Diagnostics) -> Scalar:
+    """The temperature slope without the gradient at w*, which would pass for a power law.
+
+    Where gamma dominates, that gradient takes twice `descent` off the trace's mean and adds as
+    much to its variance.
+    """
+    xp = found.distance.__array_namespace__()
+    tilt = 2 * xp.maximum(found.descent - found.descent_stderr, 0)
+    variance = (1 - found.temperature_slope) * llc
+    return xp.where(llc + tilt > 0, 1 - (variance - tilt) / (llc + tilt), 1)
+
+
+def variance_without_batches(draws: Draws, kept: Kept, gaps: Draws) -> Scalar:
+    """What the trace's variance would be on all the data, which is its covariance on two batches.
+
+    `gaps` are differences between two batches at one position, or NaN. Taking their noise off the
+    variance is unbiased. Neighbouring steps also have independent batches, and are many more, but
+    the chain moves between them. The two estimates are weighted by their errors.
+    """
+    xp, rows, length = draws.__array_namespace__(), kept[:, None], draws.shape[1]
+    centred = draws - draws.mean(1, keepdims=True)
+    total, first, second = (
+        (centred[:, lag:] * centred[:, : max(length - lag, 0)]).mean(where=rows) for lag in range(3)
+    )
+    paired = rows & xp.isfinite(gaps)
+    noise = (gaps**2).mean(where=paired) / 2
+    from_steps = first + (first - second) / 2
+    step_error = (first - second) ** 2 / 9 + total**2 / (kept.sum() * length)
+    # A few gaps can be small by chance, though not if neighbouring steps show little noise too.
+    gap_error = 4 * noise * xp.maximum(noise, total - from_steps) / paired.sum()
+    share = xp.nan_to_num(step_error / (step_error + gap_error), nan=0)
+    variance = xp.where(share > 0, share * (total - noise) + (1 - share) * from_steps, from_steps)
+    return xp.where(noise == 0, total, xp.clip(variance, 0, total))

@@ -1,0 +1,129 @@
+"""Telling change from noise."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from simplicity_jax._src.core.checks import Scalar
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.llc.judging.diagnostics import standard_error
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.toolkit.studies import Result
+
+_ED_PRECISION = {"num_paths", "matmul_precision"}  # the other settings define the quantity
+_TWO_ERRORS = 0.0455  # the chance of a normal value beyond two standard errors
+
+
+class Comparison(NamedTuple):
+    difference: Float[Array, ""]  # second - first
+    stderr: Float[Array, ""]
+    differs: Bool[Array, ""]  # by more than two standard errors, and at equal settings
+    ok: Bool[Array, ""]  # every result is ok, and all measure one quantity
+
+
+def compare(first: Result | Sequence[Result], second: Result | Sequence[Result]) -> Comparison:
+    """Whether two results, or two groups of them, differ by more than their errors.
+
+    Runs of equal length are compared draw by draw or path by path, so the noise that they share
+    through a common key cancels. Grids and other batches are compared point by point.
+
+    A group is a list with one result for each training seed. Its error includes the spread
+    between seeds, and `differs` allows for how few they are, by Welch's test.
+
+    Results at another gamma, nbeta or ED setting are of another quantity. The comparison is then
+    not `ok`, and a direct call warns.
+    """
+    groups = [list(x) if isinstance(x, list | tuple) else [x] for x in (first, second)]
+    every = [*groups[0], *groups[1]]
+    if {type(x) for x in every} not in ({LLCResult}, {EDResult}):
+        raise TypeError("compare takes two results of estimate_llc, or two of effective_degree.")
+    if (grouped := list(map(len, groups)) != [1, 1]) and min(map(len, groups)) < 2:
+        raise ValueError("Each group needs two results or more, to show the spread between seeds.")
+    if len(shapes := {np.shape(x.ok) for x in every} - {()}) > 1:
+        raise ValueError(f"The batches differ in shape: {', '.join(map(str, shapes))}.")
+    difference, stderr, differs = _of_groups(*groups) if grouped else _of_pair(*every)
+
+    alike = jnp.asarray(True)
+    for result in every[1:]:
+        for same in _agreements(every[0], result).values():
+            alike &= same
+    if not is_traced(every) and not alike.all():
+        changed = dict.fromkeys(name for x in every for name in differences(every[0], x))
+        problem = f"These results differ in {', '.join(changed)}, so they cannot be compared."
+        warnings.warn(f"{problem} Measure all at the same settings.", RuntimeWarning, stacklevel=2)
+    ok = jnp.stack(jnp.broadcast_arrays(alike, *(x.ok for x in every))).all(0)
+    return Comparison(difference, stderr, differs & alike, ok)
+
+
+def differences(first: Any, second: Result) -> list[str]:
+    """The settings by which two results are of different quantities."""
+    if type(first) is not type(second) or len({np.shape(x.ok) for x in (first, second)} - {()}) > 1:
+        return []
+    return [name for name, same in _agreements(first, second).items() if not np.all(same)]
+
+
+def reading(result: Any) -> tuple[Any, Any, Any]:
+    """The value, its standard error and `ok`."""
+    if isinstance(result, Result):
+        return result.ed if isinstance(result, EDResult) else result.llc, result.stderr, result.ok
+    return result, 0.0, True
+
+
+def _agreements(first: Any, second: Any) -> dict[str, Any]:
+    if isinstance(first, EDResult):
+        names = sorted(first.settings.keys() - _ED_PRECISION)
+        return {name: first.settings[name] == second.settings.get(name) for name in names}
+    kind = first.settings.get("relative") == second.settings.get("relative")
+    return {
+        "localization": kind & jnp.isclose(first.localization, second.localization, 1e-5, 0),
+        "nbeta": jnp.isclose(first.nbeta, second.nbeta, 1e-5, 0),
+    }
+
+
+def _of_pair(first: Result, second: Result) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
+    if np.ndim(first.ok) or np.ndim(second.ok):
+        axes = tuple(0 if np.ndim(result.ok) else None for result in (first, second))
+        return jax.vmap(_of_pair, axes)(first, second)
+    stderr = jnp.hypot(first.stderr, second.stderr)
+    one, other = _draws(first), _draws(second)
+    if one.shape == other.shape and isinstance(first, EDResult):
+        stderr = jnp.std(other - one, ddof=1) / len(one) ** 0.5
+    elif one.shape == other.shape:
+        change = jnp.asarray(other) - one
+        paired = jax.jit(standard_error)(change, jnp.ones(len(change), bool))
+        stderr = jnp.where(jnp.isfinite(paired), paired, stderr)
+    difference = jnp.asarray(reading(second)[0] - reading(first)[0])
+    return difference, stderr, jnp.abs(difference) > 2 * stderr
+
+
+def _of_groups(first: list[Result], second: list[Result]) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
+    return _welch(*([reading(x)[:2] for x in group] for group in (first, second)))
+
+
+@jax.jit
+def _welch(*groups: list[tuple[Scalar, Scalar]]) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
+    means, variances = [], []
+    for group in groups:
+        values, errors = (jnp.stack(jnp.broadcast_arrays(*x)) for x in zip(*group, strict=True))
+        means.append(values.mean(0))
+        # The spread holds each run's own error, unless a shared key or chance hides that.
+        variances.append(jnp.maximum(values.var(0, ddof=1), (errors**2).mean(0)) / len(group))
+    difference, variance = means[1] - means[0], variances[0] + variances[1]
+    shares = (jnp.where(variance > 0, v / variance, 0.5) for v in variances)
+    degrees = 1 / sum(s**2 / (len(group) - 1) for s, group in zip(shares, groups, strict=True))
+    chance = jax.scipy.special.betainc(
+        degrees / 2, 0.5, degrees / (degrees + difference**2 / variance)
+    )
+    return difference, jnp.sqrt(variance), chance < _TWO_ERRORS
+
+
+def _draws(result: Result) -> jax.Array:
+    if isinstance(result, EDResult):
+        return result.per_path
+    return result.trace[:, result.settings["burn_in"] :]
