@@ -14,6 +14,8 @@ COMMANDS = {
     "rescaling": "validation.rescaling",
     "status": "validation.status",
     "hard": "validation.hard",
+    "regime": "validation.regime",
+    "tolerance": "validation.tolerance",
     "influence": "validation.influence",
     "precision": "validation.precision",
     "agreement": "validation.agreement",

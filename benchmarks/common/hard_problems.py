@@ -191,8 +191,6 @@ TUNING: Half = {
     "paper 1k (0, 1)": _of(teacher, (0, 1), "paper", "1k"),
     "paper 10k (2, 3)": _of(teacher, (2, 3), "paper", "10k"),
     "paper 10k (2, 4)": _of(teacher, (2, 4), "paper", "10k"),
-}
-REPORTING: Half = {
     "condition 1e10": _of(features, graded(20, 1e10)),
     "condition 1e10, rotated": _of(features, graded(20, 1e10), rotate=True),
     "50 features, condition 1e6, rotated": _of(features, graded(50, 1e6), rotate=True),
@@ -217,4 +215,32 @@ REPORTING: Half = {
     "smooth 1k (5, 1)": _of(teacher, (5, 1), "smooth", "1k"),
     "paper 1k (5, 2)": _of(teacher, (5, 2), "paper", "1k"),
     "paper 10k (5, 3)": _of(teacher, (5, 3), "paper", "10k"),
+}
+REPORTING: Half = {
+    "30 features, condition 1e10": _of(features, graded(30, 1e10)),
+    "12 features, condition 1e10, rotated": _of(features, graded(12, 1e10), rotate=True),
+    "60 features, condition 1e5, rotated": _of(features, graded(60, 1e5), rotate=True),
+    "two times 3,000, all plus 300": _of(features, stiff(25, 2, 3000), mean=300),
+    "400 features, eight times 100, rotated": _of(features, stiff(400, 8, 100), rotate=True),
+    "150 features, condition 1e5": _of(features, graded(150, 1e5)),
+    "120 features, condition 1e3, rotated": _of(features, graded(120, 1e3), rotate=True),
+    "lognormal tails, condition 100": _of(features, graded(15, 100), tails="lognormal"),
+    "Student tails, features plus 10": _of(features, stiff(40), tails="student", mean=10),
+    "a constant of 1e5": _of(features, stiff(16), constant=1e5),
+    "target noise 3,000": _of(features, stiff(16), noise=3000),
+    "raw iris": lambda: least_squares(*raw("iris")),
+    "raw Linnerud": lambda: least_squares(raw("linnerud")[0], raw("linnerud")[1][:, 0]),
+    "logistic, features plus 10": _of(logistic, 25, mean=10),
+    "logistic, raw diabetes": lambda: classifier(
+        raw("diabetes", scaled=False)[0], raw("diabetes")[1] > 140, [1]
+    ),
+    "tanh 3-5-1": _of(tanh_network, 3, 5, 10.0),
+    "ReLU 4-4-3, raw iris": lambda: classifier(*raw("iris"), [4, 3], 30.0),
+    "a^4 b^4": _of(polynomial, lambda a, b: a**4 * b**4, 0, 0),
+    "a^2 + b^6": _of(polynomial, lambda a, b: a**2 + b**6, 0, 0),
+    "(ab - 2)^2 at (1, 2)": _of(polynomial, lambda a, b: (a * b - 2) ** 2, 1, 2),
+    "deepest 1k (8, 0)": _of(teacher, (8, 0), "deepest", "1k"),
+    "smooth 1k (8, 1)": _of(teacher, (8, 1), "smooth", "1k"),
+    "paper 1k (8, 2)": _of(teacher, (8, 2), "paper", "1k"),
+    "paper 10k (8, 3)": _of(teacher, (8, 3), "paper", "10k"),
 }

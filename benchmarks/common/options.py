@@ -16,7 +16,7 @@ def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
 
 def validation_parser(name: str, description: str | None, seed: int = 2) -> argparse.ArgumentParser:
     # Statuses go into the tables, and many runs here are bad on purpose.
-    warnings.filterwarnings("ignore", "This LLC is not reliable")
+    warnings.filterwarnings("ignore", "This LLC is")
     parser = parser_for(name, description)
     parser.add_argument(
         "--seed", type=int, default=seed, help="the library was tuned on seeds 0 and 1"

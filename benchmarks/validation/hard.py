@@ -1,12 +1,14 @@
 """The default call, and bad settings of every sampler, on hard problems with known answers."""
 
 import functools
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 import simplicity_jax as sj
 from benchmarks.common import hard_problems
@@ -68,13 +70,12 @@ def runs(problem: Problem, group: str, key: Any) -> list[list[Any]]:
 def measure(store: Store, half: str, groups: Sequence[str], seed: int) -> Results:
     problems = {}
     for i, (name, make) in enumerate(HALVES[half].items()):
-        problem, key = functools.cache(make), jax.random.fold_in(jax.random.key(seed), i)
-
-        def run_group(group: str, problem: Any = problem, key: Any = key) -> list[list[Any]]:
-            return runs(problem(), group, jax.random.fold_in(key, GROUPS.index(group)))
-
-        answer = store.once(f"answers/{i}", lambda problem=problem: problem().answer())
-        found = {group: store.once(f"{seed}/{i}-{group}", run_group, group) for group in groups}
+        problem, key = make(), jax.random.fold_in(jax.random.key(seed), i)
+        keys = {group: jax.random.fold_in(key, k) for k, group in enumerate(GROUPS)}
+        # A fit can end elsewhere on another machine, and its answer is then another.
+        own = f"{i}-{zlib.crc32(np.asarray(ravel_pytree(problem.params)[0]).tobytes()):08x}"
+        answer = store.once(f"answers/{own}", problem.answer)
+        found = {g: store.once(f"{seed}/{own}-{g}", runs, problem, g, keys[g]) for g in groups}
         problems[name] = {"answer": answer, "runs": found}
         print(f"{name}: done", flush=True)
         if i % 4 == 3:

@@ -75,6 +75,20 @@ def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
     return change, 2 * standard_error(residual, kept)
 
 
+def climb(trace: Draws, kept: Kept) -> Scalar:
+    """What the whole trace gained as the run doubled, if the gains do not fade; else 0.
+
+    Where curvatures span decades, each doubling fills as many directions as the one before. That
+    is too slow to show as a drift between the halves of the kept part.
+    """
+    xp, length = trace.__array_namespace__(), trace.shape[1]
+    parts = [trace[:, length // (2 * k) : length // k] for k in (4, 2, 1)]
+    first, second, last = (part.mean(where=kept[:, None]) for part in parts)
+    error = xp.hypot(standard_error(parts[0], kept), standard_error(parts[2], kept))
+    lasting = (last - first > 2.5 * error) & (last - second > (second - first) / 2)
+    return xp.where(lasting, last - second, 0)
+
+
 def _variances(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
     """The variance within chains, and the pooled estimate of the true variance."""
     xp = draws.__array_namespace__()

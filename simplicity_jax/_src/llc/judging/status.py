@@ -92,6 +92,8 @@ class Diagnostics(struct.PyTreeNode):
       explored_stderr: the standard error of `explored`.
       quadratic_bound: a lower bound on `quadratic_llc`; NaN where it was too costly.
       rounding: by how much rounding may shift the estimate.
+      climb: what the trace gained as the run doubled, where that does not fade. NaN for a
+        sampler that adapts.
       temperature_slope: d log(llc) / d log(nbeta). 0 for a power law, 1 where gamma dominates.
       relative_distance: the mean of `distance` over the norm of the moving weights.
       loss_share: (E[L] - L(w*)) / (L(0) - L(w*)); NaN unless L(0) is above L(w*).
@@ -114,6 +116,7 @@ class Diagnostics(struct.PyTreeNode):
     explored_stderr: Scalar
     quadratic_bound: Scalar
     rounding: Scalar
+    climb: Scalar
     temperature_slope: Scalar
     relative_distance: Scalar
     loss_share: Scalar
@@ -125,7 +128,8 @@ _MAX_HEAT = 0.07
 _MAX_SPREAD = 0.04
 _MAX_STDERR = 0.07
 _MAX_DESCENT = 0.25
-_MAX_RHAT = 1.05
+_MAX_RHATS = ((1.05, 0.04), (1.2, 0.015))  # each with the standard error from which it counts
+_MAX_CLIMB = 0.045
 _FEWEST_DRAWS = 20  # per chain; fewer show neither drift nor correlation
 # (share, standard errors). Even a slight climb counts once it is certain, because it can go on
 # for many times the length of the run.
@@ -150,12 +154,13 @@ def judge(
     hot = found.step_bias + found.noise_bias > _MAX_HEAT * scale
     limits = [xp.maximum(share * xp.abs(llc), z * found.drift_stderr) for share, z in _MAX_DRIFTS]
     drifting = xp.abs(found.drift) > xp.minimum(*limits)
-    apart = (found.rhat > _MAX_RHAT) & (stderr > _MAX_SPREAD * xp.abs(llc))
+    apart = xp.stack([(found.rhat > r) & (stderr > share * abs(llc)) for r, share in _MAX_RHATS])
     # A trace that never varies has no effective sample size, and needs none.
     unjudged = (xp.isnan(found.ess) | (num_draws < _FEWEST_DRAWS)) & (stderr != 0)
     # Unexplored directions may be flat, and the Hessian may overstate: it takes both signs.
     idle = dimension / 2 * (1 - found.explored - 1.5 * found.explored_stderr)
     missing = xp.minimum(idle, found.quadratic_bound - llc - 2 * stderr)
+    climbing = (found.climb > _MAX_CLIMB * scale) & (idle > _MAX_HEAT * scale)
     # Whatever heats the chains, they then spread further than the target lets them.
     spilled = found.explored - 2 * found.explored_stderr > 1 + _MAX_SPREAD
     precise = (stderr <= _MAX_STDERR * scale) & (not tolerance or stderr <= tolerance * abs(llc))
@@ -164,7 +169,7 @@ def judge(
         Status.NOT_A_MINIMUM: (llc < -2 * stderr - 1e-3) | descended,
         Status.STEP_TOO_LARGE: hot & (found.step_bias >= found.noise_bias),
         Status.NOISY_GRADIENTS: hot,
-        Status.NOT_SETTLED: drifting | apart,
+        Status.NOT_SETTLED: drifting | apart.any() | climbing,
         Status.OVERHEATED: spilled,
         Status.UNEXPLORED: missing > _MAX_HEAT * scale,
         Status.IMPRECISE: ~precise | unjudged,

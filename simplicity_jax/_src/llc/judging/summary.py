@@ -16,6 +16,8 @@ from simplicity_jax._src.llc.judging.status import Diagnostics, Status, judge
 from simplicity_jax._src.llc.target import Reference, Target
 
 _LATEST_START = 0.7  # share of the run
+_FEW_DRAWS = 5
+_SHORTEST_CLIMB = 64  # steps
 
 
 class Facts(struct.PyTreeNode):
@@ -38,15 +40,15 @@ def facts_of(target: Target, scale_free: bool) -> Facts:
 
 def summarize(record: Record, facts: Facts, schedule: Schedule, stop: int) -> dict[str, Any]:
     """The array fields of an `LLCResult` for a run that ends at `stop`."""
-    given = schedule.window(stop), schedule.tolerance
+    given = schedule.window(stop), schedule.tolerance, not schedule.adapts
     if not isinstance(record.trace, np.ndarray):
-        return jax.jit(_summarize, static_argnums=(2, 3))(record, facts, *given)
+        return jax.jit(_summarize, static_argnums=(2, 3, 4))(record, facts, *given)
     with warnings.catch_warnings(action="ignore"):  # of NaN, which the status reports
         return _summarize(record, jax.device_get(facts), *given)
 
 
 def _summarize(
-    record: Record, facts: Facts, window: Window, tolerance: float | None
+    record: Record, facts: Facts, window: Window, tolerance: float | None, steady: bool
 ) -> dict[str, Any]:
     record, known, dimension = _within(window, record), facts.known, facts.dimension
     xp, inspected, burn_in = record.trace.__array_namespace__(), record.inspections, window.start
@@ -56,10 +58,12 @@ def _summarize(
     kept &= xp.isfinite(inspected.distance[:, -1])
     draws = xp.where(kept[:, None], draws, 0)
     llc, stderr = draws.mean(1).mean(where=kept), diagnostics.standard_error(draws, kept)
+    ess = diagnostics.effective_sample_size(draws, kept)
+    # From few independent draws the error itself is unsure, as with Student's t.
+    cautious = xp.maximum(stderr, diagnostics.coarse_error(draws, kept))
+    cautious *= 1 + _FEW_DRAWS / xp.maximum(xp.nan_to_num(ess), 2 * _FEW_DRAWS)
     # A run that ended in format version 1, which measured no virial, keeps the error that it had.
-    stderr = xp.maximum(
-        stderr, diagnostics.coarse_error(draws, kept) * xp.isfinite(inspected.virial).any()
-    )
+    stderr = xp.where(xp.isfinite(inspected.virial).any(), cautious, stderr)
 
     def measured(x: Array) -> Array:
         return kept[:, None] & ~xp.isnan(x)
@@ -80,7 +84,7 @@ def _summarize(
     late = record.trace[:, min(burn_in, int(_LATEST_START * record.trace.shape[1])) :]
     found = Diagnostics(
         diagnostics.split_rhat(draws, kept),
-        diagnostics.effective_sample_size(draws, kept),
+        ess,
         *diagnostics.drift(xp.where(kept[:, None], late.astype(float), 0), kept),
         distance=inspected.distance[:, -1],
         acceptance=mean.acceptance,
@@ -92,6 +96,9 @@ def _summarize(
         explored_stderr=error.virial / dimension,
         quadratic_bound=or_nan(known.quadratic_bound),
         rounding=xp.abs(mean.rounding) + error.rounding + mean.blur,
+        climb=diagnostics.climb(xp.where(kept[:, None], record.trace.astype(float), 0), kept)
+        if steady and window.stop >= _SHORTEST_CLIMB
+        else or_nan(None),
         temperature_slope=1 - variance / llc,
         relative_distance=inspected.distance[:, -1].mean(where=kept) / xp.where(norm, norm, np.nan),
         loss_share=llc / (facts.nbeta * or_nan(known.fall)),
