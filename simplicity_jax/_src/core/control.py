@@ -6,11 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def is_traced(*trees: PyTree) -> bool:
     """Whether we are inside a JAX transformation, where values cannot be read."""
+    if get_opaque_trace_state() == _UNTRANSFORMED:
+        return False
     # A fresh array reveals a surrounding jit even when every argument is a constant.
     leaves = [jnp.zeros(()), *jax.tree.leaves(trees)]
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)

@@ -94,9 +94,11 @@ class Placement:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, P()))
 
-    def read(self, tree: PyTree) -> PyTree:
-        """Small results as NumPy arrays, on every process."""
-        return jax.device_get(self.call(self.gather, tree, mixes_tasks=True))
+    def read_first(self, tasks: PyTree) -> PyTree:
+        """As NumPy arrays, of tasks that are all alike. Each process reads its own devices."""
+        if self.shards_model:
+            tasks = self.call(self.gather, tasks)
+        return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], tasks)
 
 
 def plan_placement(devices: Devices, weights: PyTree) -> Placement:

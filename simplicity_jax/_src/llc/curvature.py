@@ -74,7 +74,12 @@ def add_curvature(
     origin, mask, nbeta, gamma = read((*call(_flat_origin, layout, objective), nbeta, localization))
 
     def first_row(gradients: Weights) -> Vector:
-        return read(call(_first_row, layout, gradients, mixes_tasks=True))
+        row = (
+            jax.tree.map(lambda g: g[0], gradients)
+            if traced
+            else layout.placement.read_first(gradients)
+        )
+        return xp.concatenate([g.ravel() for g in jax.tree.leaves(row)]).astype(origin.dtype)
 
     def force(offset: Vector) -> Vector:
         positions = call(_positions, layout, objective.origin, offset)
@@ -122,10 +127,11 @@ def _search(
 
     def find(carry: Any, index: Any) -> Any:
         basis, table, reach = carry
+        known = basis if traced else basis[:index]
 
         def outside(vector: Vector) -> Vector:
-            vector = vector - dot(dot(basis, vector), basis)
-            return vector - dot(dot(basis, vector), basis)  # again, for what rounding left
+            vector = vector - dot(dot(known, vector), known)
+            return vector - dot(dot(known, vector), known)  # again, for what rounding left
 
         def iterate(carry: Any, shrink: Any) -> Any:
             vector, before, reach, probes = carry
@@ -215,8 +221,3 @@ def _positions(layout: Layout, origin: Weights, offset: Vector) -> Weights:
         return jnp.broadcast_to(w + change, (layout.round_size, *w.shape))
 
     return layout.constrain(jax.tree.map(copies, origin, _split(offset, origin)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _first_row(layout: Layout, gradients: Weights) -> Vector:
-    return layout.placement.gather(ravel_pytree(jax.tree.map(lambda g: g[0], gradients))[0])

@@ -125,7 +125,7 @@ def _fall(look: Look, layout: Layout, objective: Objective, batches: tuple[Batch
         found, positions = [], origins(layout, objective)
         for batch in batches:
             losses = evaluate(layout, objective, positions, for_each_chain(layout, batch))[0]
-            found.append(layout.placement.read(losses)[0])
+            found.append(layout.placement.read_first(losses))
         return np.stack(found)
 
     at_zero, at_origin = losses_of(objective.zeroed()), losses_of(objective)
