@@ -26,6 +26,14 @@ def _spare_the_collector():
     gc.freeze()
 
 
+@pytest.fixture
+def optimised():
+    """For a test whose programs take longer to run than to compile."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
     """Images whose colour gives away their class, and sentences whose first word does."""

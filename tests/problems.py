@@ -11,7 +11,7 @@ import simplicity_jax as sj
 
 KEY = jax.random.key(0)
 ZEROS = np.zeros(64, np.float32)
-unchecked = pytest.mark.filterwarnings("ignore:This LLC is not reliable")
+unchecked = pytest.mark.filterwarnings("ignore:This LLC is")
 
 
 def quadratic(w, constants):

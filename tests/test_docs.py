@@ -24,13 +24,15 @@ def run_page(name):
     return names
 
 
+@pytest.mark.usefixtures("optimised")
 def test_readme(capsys):
     page = run_page("README.md")
     images, labels = page["data"]
     assert np.mean(page["model"](images).argmax(1) == labels) > 0.95
-    assert page["llc"].check().llc > 10 * page["llc"].stderr > 0
-    assert page["ed"].check().ed > 10 * page["ed"].stderr > 0
-    assert capsys.readouterr().out.count("±") == 2
+    results = [row["llc"].check() for row in page["tracker"].history.values()]
+    assert len(results) == 5 and all(r.regime == sj.Regime.LOCAL for r in results)
+    assert all(r.llc > 10 * r.stderr > 0 for r in results)
+    assert re.search("ok=True, regime=LOCAL.*\nEDResult.*ok=True", capsys.readouterr().out)
 
 
 def test_effective_degree_page():
@@ -52,7 +54,9 @@ def test_own_sampler():
 
 
 def test_choosing_gamma():
-    grid = run_page("docs/guide/status.md")["grid"]
+    page = run_page("docs/guide/settings.md")
+    assert page["result"].check().regime == sj.Regime.LOCAL
+    grid = page["grid"]
     assert (np.diff(grid.llc, axis=0) < 0).all() and (np.diff(grid.llc, axis=1) > 0).all()
 
 
@@ -86,7 +90,9 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name.split(".")[-1])
-def test_docstring_examples(example):
+def test_docstring_examples(example, request):
+    if "volume" in example.name:
+        request.getfixturevalue("optimised")
     outcome = doctest.DocTestRunner().run(example)
     assert outcome.attempted and not outcome.failed
 

@@ -41,6 +41,12 @@ with mock.patch.object(loop.Run, "start", None):
     assert run_regression(**options).trace.tolist() == llc.trace.tolist()
 x = regression()[1][0]
 ed = sj.effective_degree(
-    KEY, lambda w, x: jax.numpy.tanh(x * w), 2.0, x, num_paths=5, devices=jax.devices()
+    KEY,
+    lambda w, x: jax.numpy.tanh(x * w),
+    2.0,
+    x,
+    num_paths=5,
+    batch_size=333,
+    devices=jax.devices(),
 )
 print(json.dumps({"trace": llc.trace.tolist(), "per_path": ed.per_path.tolist()}))

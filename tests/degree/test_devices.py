@@ -1,11 +1,6 @@
 """The same paths on any arrangement of devices."""
 
 import functools
-import json
-import os
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -69,42 +64,3 @@ def test_inside_pmap_and_shard_map():
         jax.vmap(per_path), mesh=mesh, in_specs=P("models"), out_specs=P("models")
     )
     assert_as_on_one_device(jax.jit(mapped)(stacked))
-
-
-WORKER = """
-import json, sys, jax
-address, process = sys.argv[1], int(sys.argv[2])
-jax.distributed.initialize(
-    address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate",
-    initialization_timeout=100,
-)
-from test_devices import per_path
-print(json.dumps(per_path(devices=jax.devices(), batch_size=33).tolist()))
-"""
-
-
-def test_two_processes_both_read_the_result():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "1",
-        "XLA_FLAGS": "",
-        "PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path]),
-    }
-    workers = [
-        subprocess.Popen(
-            [sys.executable, "-c", WORKER, address, process],
-            env=environment,
-            stdout=subprocess.PIPE,
-        )
-        for process in "01"
-    ]
-    try:
-        for worker in workers:
-            printed, _ = worker.communicate(timeout=200)
-            assert worker.returncode == 0
-            assert_as_on_one_device(json.loads(printed.splitlines()[-1]))
-    finally:
-        for worker in workers:
-            worker.kill()

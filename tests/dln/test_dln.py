@@ -107,6 +107,8 @@ def test_default_finds_the_local_value_and_ignores_rescaling():
         layers = [teacher.layers[0] / scale, teacher.layers[1] * scale]
         result = sj.estimate_llc(KEY, loss_fn, layers, data, localization=100, batch_size=64)
         assert result.check().llc == pytest.approx(32, rel=0.05)
+    roaming = sj.estimate_llc(KEY, loss_fn, teacher.layers, data, batch_size=64)
+    assert roaming.diagnostics.relative_distance > 1 and roaming.regime == sj.Regime.LOCAL
 
 
 def test_command_prints_stores_skips_and_plots(tmp_path, capsys, monkeypatch):

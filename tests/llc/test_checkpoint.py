@@ -233,3 +233,18 @@ def test_a_folder_that_cannot_be_written_fails_before_the_first_step(tmp_path, m
     monkeypatch.delattr(loop.Run, "start")
     with pytest.raises(OSError, match="file"):
         run_regression(checkpoint_dir=tmp_path / "file" / "run")
+
+
+def test_what_an_older_version_did_not_measure_hides_no_later_fault(tmp_path, monkeypatch):
+    options = {"sampler": sj.samplers.sgld(0.02), "num_steps": 400, "burn_in": 0}
+    interrupt(monkeypatch, 6, checkpoint_dir=tmp_path, **options)
+    newest = checkpoints.Folder.newest
+
+    def older(folder):
+        header, arrays = newest(folder)
+        added = ("virial", "rounding", "blur", "excess", "norm", "fall")
+        return header, {name: x for name, x in arrays.items() if not name.endswith(added)}
+
+    monkeypatch.setattr(checkpoints.Folder, "newest", older)
+    found = run_regression(checkpoint_dir=tmp_path, **options).diagnostics
+    assert found.explored > 1 and np.isfinite(found.rounding) and np.isnan(found.loss_share)

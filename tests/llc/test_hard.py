@@ -37,7 +37,11 @@ def test_the_default_is_right_whatever_the_scale(name):
 
 def test_a_few_stiff_directions_among_many_also_under_a_mask():
     problem = features(stiff(100, 3, 1000), rotate=True)
-    options = {"mask": np.arange(100) < 90, "observables": {"frozen": lambda w: w[90:]}}
+    options = {
+        "mask": np.arange(100) < 90,
+        "observables": {"frozen": lambda w: w[90:]},
+        "thin": 500,
+    }
     result, x = estimate(problem, batch_size=None, **options).check(), problem.data[0][:, :90]
     exact = exact_llc(np.linalg.eigvalsh(x.T @ x / 4000), 4000 / np.log(4000))
     assert result.llc == pytest.approx(exact, rel=0.04)
@@ -134,3 +138,14 @@ def test_one_chains_error_covers_the_answer():
         sj.estimate_llc(key, *problem[:3], num_chains=1) for key in jax.random.split(KEY, 60)
     ]
     assert sum(abs(r.llc - exact) < 2 * r.stderr for r in results) >= 53
+
+
+def test_a_climb_with_the_logarithm_of_time_is_named():
+    """Too many directions for the search, each a little flatter than the last."""
+    curvatures = np.geomspace(1e4, 1, 600, dtype=np.float32)[None]
+    options = {"data": curvatures, "loss_fn": lambda w, h: h @ w**2 / 2, "batch_size": 1}
+    options |= {"sampler": sgld(1e-7), "num_steps": 2000, "burn_in": 1800, "num_chains": 2}
+    result = run_q(jnp.zeros(600), **options)
+    assert result.llc < 0.7 * exact_llc(curvatures, 100) and not result.ok
+    # Each doubling fills the directions within a factor of two: half of 600 log 2 / log 1e4.
+    assert result.diagnostics.climb == pytest.approx(22.6, rel=0.3)

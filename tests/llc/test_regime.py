@@ -157,7 +157,7 @@ def test_a_relative_run_works_under_jit_and_keeps_its_own_checkpoint(tmp_path):
     direct = run_regression(localization=sj.relative(5.0), checkpoint_dir=tmp_path)
     traced = jax.jit(lambda gamma: run_regression(localization=gamma))(sj.relative(5.0))
     np.testing.assert_allclose(traced.trace, direct.trace, atol=2e-3)
-    with pytest.raises(ValueError, match="another run.*relative"):
+    with pytest.raises(ValueError, match=r"another run.*relative"):
         run_regression(localization=5.0, checkpoint_dir=tmp_path)
 
 
@@ -197,7 +197,8 @@ def test_a_tolerance_waits_for_the_trace_to_settle_and_names_a_miss():
 def test_under_jit_a_tolerance_only_judges():
     found = jax.jit(lambda: run_q(tolerance=0.05, num_steps=6000))()
     direct = run_q(tolerance=0.05, num_steps=6000)
-    assert found.ok and found.trace.shape[1] == 6000 > (stop := direct.trace.shape[1])
+    stop = direct.trace.shape[1]
+    assert found.ok and found.trace.shape[1] == 6000 > stop
     np.testing.assert_allclose(found.trace[:, :stop], direct.trace, rtol=1e-3, atol=1e-3)
 
 

@@ -220,6 +220,7 @@ def test_default_on_singular_losses_equals_quadrature(term, origin, limit):
     ("term", "origin", "llc", "multiplicity"),
     [(0, (1, 1), 1 / 2, 1), (1, (0, 0), 1 / 2, 2), (2, (0, 0), 1 / 4, 1), (3, (0, 0), 3 / 4, 1)],
 )
+@pytest.mark.usefixtures("optimised")
 def test_volume_scaling_gives_the_learning_coefficient(term, origin, llc, multiplicity):
     result = sj.volume_llc(
         KEY, polynomial, np.float32(origin), np.eye(5)[None, term], num_particles=1024
@@ -228,6 +229,7 @@ def test_volume_scaling_gives_the_learning_coefficient(term, origin, llc, multip
     assert result.llc == pytest.approx(llc, rel=0.05)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_volume_scaling_refuses_many_weights_and_flags_a_slope():
     with pytest.raises(ValueError, match="at most 16 weights"):
         sj.volume_llc(KEY, quadratic, jnp.zeros(17), ZEROS)

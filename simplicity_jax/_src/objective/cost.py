@@ -17,7 +17,15 @@ _POLYNOMIAL = {"add", "add_any", "sub", "neg", "mul", "square", "dot_general", "
 _POLYNOMIAL |= {"conv_general_dilated", "reduce_prod", "cumsum", "broadcast_in_dim", "concatenate"}
 _POLYNOMIAL |= {"convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice", "gather"}
 _POLYNOMIAL |= {"pad", "reduce_precision", "reshape", "rev", "select_n", "slice", "split", "stack"}
-_POLYNOMIAL |= {"squeeze", "transpose", "unstack", "pvary", "reshard", "sharding_constraint"}
+_POLYNOMIAL |= {
+    "squeeze",
+    "transpose",
+    "unstack",
+    "stage",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+}
 
 
 @jax.tree_util.register_static

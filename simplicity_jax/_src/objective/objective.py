@@ -182,7 +182,7 @@ def _own_units(objective: Objective) -> tuple[Weights, Weights, Bool[Array, " ar
     sized = jax.tree.map(lambda unit: unit != 0, units)
     origin = jax.tree.map(lambda w, unit: jnp.where(unit == 0, 1, w / unit), origin, units)
     moving = objective.packing.any_in_each(sized, objective.model.array_names)
-    return origin, units, objective.moving & moving
+    return origin, units, moving & objective.moving
 
 
 def build_objective(

@@ -39,7 +39,7 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
     Results at another gamma, nbeta or ED setting are of another quantity. The comparison is then
     not `ok`, and a direct call warns.
     """
-    groups = [list(x) if isinstance(x, list | tuple) else [x] for x in (first, second)]
+    groups: list[Any] = [list(x) if isinstance(x, list | tuple) else [x] for x in (first, second)]
     every = [*groups[0], *groups[1]]
     if {type(x) for x in every} not in ({LLCResult}, {EDResult}):
         raise TypeError("compare takes two results of estimate_llc, or two of effective_degree.")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import struct
 from jaxtyping import Array, Float, PyTree
 from matfree import decomp
 
@@ -28,6 +29,12 @@ Tridiagonal = tuple[Float[Array, " step"], Float[Array, " step"]]  # its diagona
 _MOST_STORED = 2**26  # entries of Lanczos's basis; past that it is not kept orthogonal
 
 
+class _Source(struct.PyTreeNode):
+    objective: Objective
+    feed: Feed = struct.field(pytree_node=False)
+    per_example: bool = struct.field(pytree_node=False)
+
+
 class Surface:
     """The mean loss around the weights."""
 
@@ -41,29 +48,27 @@ class Surface:
         mask: Any,
         in_own_units: bool = False,
     ) -> None:
-        self.key, (opened, self.feed) = check_key(key), open_data(data, None, batch_size)
+        self.key, (opened, feed) = check_key(key), open_data(data, None, batch_size)
         selection = select_weights(mask, params)
         self.objective, placement = build_objective(loss_fn, params, selection, opened)
         if in_own_units:
             self.objective = self.objective.in_own_units(placement)
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
-        cost, self.per_example = self.objective.survey(fill(self.feed, first))
+        cost, per_example = self.objective.survey(fill(feed, first))
+        self._source = _Source(self.objective, feed, per_example)
         backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
-        self._on_host = backend.loops_are_slow or self.feed is not None
+        self._on_host = backend.loops_are_slow or feed is not None
         self.baseline, slope = self.loss_and_gradient(self.origin)
         if not self.traced:
             finite = jax.jit(Objective.finite_arrays)(self.objective, slope)
             self.objective.check_finite(np.isfinite(self.baseline), finite)
 
     def loss_and_gradient(self, position: Weights) -> tuple[Scalar, Weights]:
-        return self._mean(_loss_and_gradient, position, (jnp.zeros(()), position))
+        return _mean(self._source, _loss_and_gradient, position, (jnp.zeros(()), position))
 
     def hessian_product(self, vector: Weights) -> Weights:
-        return self._mean(_hessian_product, vector, vector)
-
-    def _mean(self, fn: Callable[..., PyTree], argument: Weights, like: PyTree) -> PyTree:
-        return _mean(fn, self.objective, argument, like, self.feed, self.per_example, self.traced)
+        return _mean(self._source, _hessian_product, vector, vector)
 
     def random(self, number: Any, kind: Noise) -> Weights:
         noise = draw_noise(jax.random.fold_in(self.key, number), self.origin, kind)
@@ -82,20 +87,19 @@ class Surface:
 
     def lanczos(self, start: Weights, num_steps: int) -> Tridiagonal:
         """The Hessian on the space that `start` spans with its products, for up to `num_steps`."""
-        size = optax.tree.size(start)
-        given = min(num_steps, size), self.per_example, self.objective, start
+        given = min(num_steps, optax.tree.size(start)), self._source, start
         if self.traced or not self._on_host:
-            return _lanczos_compiled(None, True, *given)
+            return _lanczos_compiled(*given)
         with jax.disable_jit():
-            return _lanczos(self.feed, False, *given)
+            return _lanczos(*given)
 
 
-def _lanczos(
-    feed: Feed, traced: bool, steps: int, per_example: bool, objective: Objective, start: Weights
-) -> Tridiagonal:
+def _lanczos(steps: int, source: _Source, start: Weights) -> Tridiagonal:
+    objective = source.objective
+
     def product(vector: Weights) -> Weights:
         with jax.disable_jit(False):
-            return _mean(_hessian_product, objective, vector, vector, feed, per_example, traced)
+            return _mean(source, _hessian_product, vector, vector)
 
     with jax.default_matmul_precision("highest"):
         if steps * optax.tree.size(start) <= _MOST_STORED:
@@ -112,23 +116,22 @@ def _lanczos(
     return jnp.where(reached, diagonal, diagonal[0]), jnp.where(alive, below, 0)
 
 
-_lanczos_compiled = jax.jit(_lanczos, static_argnums=(0, 1, 2, 3))
+_lanczos_compiled = jax.jit(_lanczos, static_argnums=0)
 
 
-def _mean(
-    fn: Callable[..., PyTree],
-    objective: Objective,
-    argument: Weights,
-    like: PyTree,
-    feed: Feed,
-    per_example: bool,
-    traced: bool,
-) -> PyTree:
+def _mean(source: _Source, fn: Callable[..., PyTree], argument: Weights, like: PyTree) -> PyTree:
     """The sum over batches of `fn(objective, argument, batch, shares)`."""
+    objective, traced = source.objective, is_traced(source, argument)
     visit = functools.partial(_accumulate, fn, objective, argument)
     zeros = vary_like(optax.tree.zeros_like(like), (objective, argument))
     return fold_over_data(
-        visit, zeros, objective.data, feed, width=1, per_example=per_example, traced=traced
+        visit,
+        zeros,
+        objective.data,
+        source.feed,
+        width=1,
+        per_example=source.per_example,
+        traced=traced,
     )
 
 

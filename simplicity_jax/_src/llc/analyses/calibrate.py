@@ -85,8 +85,13 @@ def calibrate(
     relative = relative and all(_has_size(model, options.get("mask")) for model in models)
 
     def run(model: int, gamma: float, **chosen: Any) -> LLCResult:
-        given = options | chosen | {"localization": Relative(gamma) if relative else gamma}
-        result = estimate_llc(key, loss_fn, models[model], data, progress=False, **given)
+        given: Any = options | chosen | {"localization": Relative(gamma) if relative else gamma}
+        try:
+            result = estimate_llc(key, loss_fn, models[model], data, progress=False, **given)
+        except Exception as error:
+            if model:
+                error.add_note(f"Here params is others[{model - 1}].")
+            raise
         # What the first run chose holds for the others, which then share its programs.
         options["batch_size"] = result.settings["batch_size"]
         if (corrected := result.tuned.get("control_variates")) is not None:
@@ -146,7 +151,8 @@ class _Trial(NamedTuple):
         """How near it is to an end of the `LOCAL` regime, which is at about 1."""
         slope = float(limits.curvature_slope(self.result.llc, self.result.diagnostics))
         looseness = self.looseness * _KEEPS_SHARE / limits.MAX_SHARE
-        return max(slope / limits.MAX_SLOPE, looseness**0.5) + (self.result.regime != Regime.LOCAL)
+        is_outside = bool(self.result.regime != Regime.LOCAL)
+        return max(slope / limits.MAX_SLOPE, looseness**0.5) + is_outside
 
 
 class _Choice(NamedTuple):
@@ -203,23 +209,19 @@ class _Search:
 
     def check(self, choice: _Choice) -> tuple[_Choice, _Trial]:
         """By a long run of the model that is hardest. Short ones can mistake where the ends are."""
-        for is_last in (False, True):
+        while True:
             pilots = [self.pilot(model, choice.notch, choice.nbeta) for model in self._models]
-            if choice.low > choice.high:
-                return choice, max(pilots, key=lambda trial: trial.strain)
             model = max(pilots, key=lambda trial: trial.strain).model
             trial = self._try(model, choice.notch, choice.nbeta, self._num_steps)
             if trial.result.regime == Regime.LOCAL:
-                break
-            notch = choice.notch + (1 if trial.result.regime == Regime.FAR else -1)
-            ends = {"low": notch} if notch > choice.notch else {"high": notch}
-            choice = choice._replace(**ends)
+                return choice, trial
+            if trial.result.regime == Regime.FAR:
+                choice = choice._replace(low=choice.notch + 1)
+            else:
+                choice = choice._replace(high=choice.notch - 1)
             if choice.low > choice.high:
-                break
-            if is_last:
-                return choice._replace(low=choice.high + 1), trial
-            choice = choice._replace(notch=notch)
-        return choice, trial
+                return choice, trial
+            choice = choice._replace(notch=min(max(choice.notch, choice.low), choice.high))
 
     def _try(self, model: int, notch: int, nbeta: float | None, num_steps: int) -> _Trial:
         result = self._run(model, _gamma(notch), nbeta=nbeta, num_steps=num_steps)

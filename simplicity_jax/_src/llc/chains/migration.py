@@ -32,8 +32,8 @@ def read_chains(
 ) -> list[tuple[Chains, Chains, int, int]]:
     """For each round: its outline, its arrays, its step and how many of its chains are real."""
     identity, outline = header["identity"], ([finished.record] * header["rounds"], running)
-    added = Inspection._fields[Inspection._fields.index("acceptance") + 1 :]
-    old = _map_inspections(lambda node: node._replace(**dict.fromkeys(added)), outline)
+    added: Any = dict.fromkeys(Inspection._fields[Inspection._fields.index("acceptance") + 1 :])
+    old = _map_inspections(lambda node: node._replace(**added), outline)
     stored = jax.tree.unflatten(jax.tree.structure(old), arrays)
     records, last = with_all_inspections(stored)
     size, num_steps = len(last.index), identity["num_steps"]

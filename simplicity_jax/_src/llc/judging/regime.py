@@ -2,7 +2,7 @@
 
 import enum
 
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc.judging.diagnostics import Draws, Kept
@@ -38,10 +38,11 @@ _MESSAGES = {
 }
 
 
-def classify(llc: Scalar, found: Diagnostics, scale_free: Bool[Array, ""] | bool) -> Int[Array, ""]:
+def classify(llc: Scalar, found: Diagnostics, scale_free: bool) -> Int[Array, ""]:
     xp = found.distance.__array_namespace__()
-    left = (found.relative_distance > MAX_DISTANCE) & xp.logical_not(scale_free)
-    far = left | (found.loss_share > MAX_SHARE) | xp.isnan(llc)
+    # A polynomial's minimum reaches out to any distance, and its loss has no ceiling at chance.
+    left = (found.relative_distance > MAX_DISTANCE) & (not scale_free)
+    far = left | (found.loss_share > (1 if scale_free else MAX_SHARE)) | xp.isnan(llc)
     flat = ~(curvature_slope(llc, found) <= MAX_SLOPE)
     return xp.select([far, flat], [int(Regime.FAR), int(Regime.CURVATURE_ONLY)], int(Regime.LOCAL))
 

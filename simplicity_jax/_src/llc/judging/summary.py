@@ -24,7 +24,7 @@ class Facts(struct.PyTreeNode):
     """What is needed of the target to judge its chains."""
 
     known: Reference
-    dimension: Scalar
+    dimension: Any
     nbeta: Scalar
     scale_free: bool = struct.field(pytree_node=False)
     whole: bool = struct.field(pytree_node=False)  # every batch is all the data
