@@ -16,7 +16,7 @@ import importlib, json, sys, warnings
 import benchmarks
 paths, module, name, arguments = json.loads(sys.argv[1])
 sys.path[:0] = paths
-warnings.simplefilter("ignore", RuntimeWarning)  # the runs are far too short to be ok
+warnings.filterwarnings("ignore", "This LLC is")  # the runs are far too short to be ok
 print("\\n" + json.dumps(getattr(importlib.import_module(module), name)(*arguments)))
 """
 

@@ -137,7 +137,7 @@ def measures_for(pool: Pool, scale: PoolScale) -> dict[str, Measure]:
 
 def read(measure: Measure, variables: PyTree) -> Metrics:
     started = time.process_time()
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # status is kept
+    with warnings.catch_warnings(action="ignore"):  # the status is kept
         result = jax.block_until_ready(measure(variables))
     seconds = time.process_time() - started
     if isinstance(result, sj.LLCResult):

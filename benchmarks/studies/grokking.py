@@ -205,7 +205,7 @@ def follow(study: Study, task: Grokking, seed: int) -> list[Metrics]:
         return train(training, None)[0]
 
     def measure(step: int, params: PyTree) -> Metrics:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # status is kept
+        with warnings.catch_warnings(action="ignore"):  # the status is kept
             return {"seed": seed, "step": step} | task.scores(params) | tracker.update(step, params)
 
     for stage in range(task.scale.stages):

@@ -74,7 +74,7 @@ def measure(study: Study, pool: Pool, recipe: Recipe) -> Metrics:
     def llc(factor: int) -> Metrics:
         if not np.isfinite(scores["train_loss"]):
             return {"llc": None, "stderr": None, "status": sj.Status.NON_FINITE_LOSS.name}
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # status is kept
+        with warnings.catch_warnings(action="ignore"):  # the status is kept
             result = sj.estimate_llc(
                 key,
                 pool.losses,

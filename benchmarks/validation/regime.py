@@ -59,7 +59,9 @@ def calibrated(network: Trained, key: Any) -> Row:
     problem = network.loss_fn, params, network.data
     found = sj.calibrate(key, *problem, others=others, progress=False)
     watched, key = {"accuracy": network.accuracy}, jax.random.fold_in(key, 1)
-    result = sj.estimate_llc(key, *problem, observables=watched, thin=50, progress=False, **found.options)
+    result = sj.estimate_llc(
+        key, *problem, observables=watched, thin=50, progress=False, **found.options
+    )
     # Where gamma dominates, the quadratic value is the Hessian's trace in these units.
     dominant: Any = {"localization": sj.relative(1e6 * found.gamma), "nbeta": found.nbeta}
     trace = sj.quadratic_llc(key, *problem, num_steps=2, num_probes=64, **dominant).llc

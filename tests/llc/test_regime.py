@@ -129,6 +129,20 @@ def test_rescaling_keeps_a_relative_llc(factor):
     np.testing.assert_allclose(draws["in"].mean((0, 1)), rescaled["in"], atol=0.1 * factor)
 
 
+def test_a_layer_of_zeros_counts_nothing_and_says_so():
+    options = {
+        "localization": sj.relative(30.0),
+        "num_steps": 200,
+        "sampler": sj.samplers.sgld(1e-3),
+    }
+    with pytest.warns(UserWarning, match="Nothing moved"):
+        result = run_network(mask="bias", **options)
+    assert result.llc == 0 and "moved 0 of 4" in repr(result)
+    for bad, error in ((-1.0, ValueError), ([1.0, np.nan], ValueError), ("1", TypeError)):
+        with pytest.raises(error, match="relative localization must be"):
+            sj.relative(bad)
+
+
 SIZES = {"small": np.full(4, 0.1, np.float32), "large": np.full(17_000, 3.0, np.float32)}
 
 
@@ -165,7 +179,6 @@ def test_a_relative_run_works_under_jit_and_keeps_its_own_checkpoint(tmp_path):
     ("options", "message"),
     [
         ({"localization": sj.relative(1.0)}, "are zero"),
-        ({"localization": sj.relative(-1.0)}, "localization must be"),
         ({"tolerance": 0}, "tolerance must be positive"),
         ({"tolerance": 2}, "below 1"),
     ],

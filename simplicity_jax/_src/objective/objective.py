@@ -70,9 +70,9 @@ class Objective(struct.PyTreeNode):
     def in_own_units(self, placement: Placement) -> "Objective":
         """With each array measured by its root mean square. An array of zeros then never moves."""
         origin, units, moving = placement.call(_own_units, self, mixes_tasks=True)
-        if not is_traced(moving) and not np.any(moving):
+        if not (is_traced(moving) or self.frozen or self.model.masks or np.any(moving)):
             raise ValueError(
-                "relative localization needs weights that have a size, and all that would move "
+                "relative localization needs weights that have a size, and all of params "
                 "are zero. Pass localization as a plain number."
             )
         return self.replace(model=self.model.replace(weights=origin), units=units, moving=moving)

@@ -87,6 +87,8 @@ class LLCResult(struct.PyTreeNode):
         ]
         if self.census and Status.NON_FINITE_GRADIENT in status:
             faults.append(f"Arrays: {list(self.census.where(~self.census.finite_gradient))}.")
+        if self.moved == ():
+            return "Nothing moved: under a relative localization, an array of zeros stays zero."
         regimes = () if self.regime is None else np.asarray(self.regime)[np.isfinite(self.llc)]
         faults += [f"{Regime(x).name}: {Regime(x).message}" for x in np.unique(regimes) if x]
         return " ".join(faults) or Status.OK.message
@@ -126,7 +128,7 @@ class LLCResult(struct.PyTreeNode):
             + ("" if self.regime is None else f"regime={Regime(int(self.regime)).name}, ")
             + (
                 f"moved {len(moved)} of {len(self.census.names)} arrays, "
-                if moved and self.census
+                if moved is not None and self.census
                 else ""
             )
             + f"localization={gamma}, nbeta={self.nbeta:.4g}, "
