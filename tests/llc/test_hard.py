@@ -140,12 +140,25 @@ def test_one_chains_error_covers_the_answer():
     assert sum(abs(r.llc - exact) < 2 * r.stderr for r in results) >= 53
 
 
+def weighted_squares(w, curvatures):
+    return curvatures @ w**2 / 2
+
+
 def test_a_climb_with_the_logarithm_of_time_is_named():
     """Too many directions for the search, each a little flatter than the last."""
     curvatures = np.geomspace(1e4, 1, 600, dtype=np.float32)[None]
-    options = {"data": curvatures, "loss_fn": lambda w, h: h @ w**2 / 2, "batch_size": 1}
+    options = {"data": curvatures, "loss_fn": weighted_squares, "batch_size": 1}
     options |= {"sampler": sgld(1e-7), "num_steps": 2000, "burn_in": 1800, "num_chains": 2}
     result = run_q(jnp.zeros(600), **options)
     assert result.llc < 0.7 * exact_llc(curvatures, 100) and not result.ok
     # Each doubling fills the directions within a factor of two: half of 600 log 2 / log 1e4.
     assert result.diagnostics.climb == pytest.approx(22.6, rel=0.3)
+
+
+def test_a_run_too_short_to_tell_flat_from_unexplored_is_not_ok():
+    curvatures = np.repeat(np.float32([1e5, 1]), 300)[None]
+    options = {"data": curvatures, "loss_fn": weighted_squares, "batch_size": 1, "num_chains": 2}
+    options |= {"sampler": sgld(1e-8), "num_steps": 240, "burn_in": 120}
+    result = run_q(jnp.zeros(600), **options)
+    assert result.llc < 0.6 * exact_llc(curvatures, 100)
+    assert (result.status == sj.Status.IMPRECISE).all() and result.stderr < 0.03 * result.llc

@@ -131,6 +131,7 @@ _MAX_DESCENT = 0.25
 _MAX_RHATS = ((1.05, 0.04), (1.2, 0.015))  # each with the standard error from which it counts
 _MAX_CLIMB = 0.045
 _FEWEST_DRAWS = 20  # per chain; fewer show neither drift nor correlation
+_SHORT = 128  # draws; too few to show that unexplored directions are flat
 # (share, standard errors). Even a slight climb counts once it is certain, because it can go on
 # for many times the length of the run.
 _MAX_DRIFTS = ((0.04, 4), (0.01, 6))
@@ -160,6 +161,7 @@ def judge(
     # Unexplored directions may be flat, and the Hessian may overstate: it takes both signs.
     idle = dimension / 2 * (1 - found.explored - 1.5 * found.explored_stderr)
     missing = xp.minimum(idle, found.quadratic_bound - llc - 2 * stderr)
+    unjudged |= (idle > _MAX_HEAT * scale) & xp.isnan(found.quadratic_bound) & (num_draws < _SHORT)
     climbing = (found.climb > _MAX_CLIMB * scale) & (idle > _MAX_HEAT * scale)
     # Whatever heats the chains, they then spread further than the target lets them.
     spilled = found.explored - 2 * found.explored_stderr > 1 + _MAX_SPREAD
