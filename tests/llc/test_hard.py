@@ -148,7 +148,7 @@ def test_a_climb_with_the_logarithm_of_time_is_named():
     """Too many directions for the search, each a little flatter than the last."""
     curvatures = np.geomspace(1e4, 1, 600, dtype=np.float32)[None]
     options = {"data": curvatures, "loss_fn": weighted_squares, "batch_size": 1}
-    options |= {"sampler": sgld(1e-7), "num_steps": 2000, "burn_in": 1800, "num_chains": 2}
+    options |= {"sampler": sgld(1e-7), "num_steps": 2000, "burn_in": 1800}
     result = run_q(jnp.zeros(600), **options)
     assert result.llc < 0.7 * exact_llc(curvatures, 100) and not result.ok
     # Each doubling fills the directions within a factor of two: half of 600 log 2 / log 1e4.

@@ -151,6 +151,7 @@ def near_sizes(params, constants):
     return jnp.sum(small**2) / 2 + jnp.sum(large[:6] ** 2) / 2 + constants
 
 
+@pytest.mark.filterwarnings("ignore:This value is not reliable")  # rounding, in 17,000 directions
 def test_relative_gamma_is_divided_by_each_arrays_mean_square():
     exact = exact_llc(np.ones(4), 100, 9 / 0.1**2) + exact_llc(np.ones(6), 100, 9 / 3.0**2)
     problem = KEY, near_sizes, SIZES, ZEROS

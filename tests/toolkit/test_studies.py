@@ -32,7 +32,7 @@ def test_results_of_different_quantities_are_not_compared(sound):
     for name, other in [*others.items(), ("localization", kind)]:
         with pytest.warns(RuntimeWarning, match=f"differ in {name}, so"):
             found = sj.compare(sound, other)
-        assert not found.ok and not found.differs
+        assert not found.ok
     assert not jax.jit(sj.compare)(sound, others["nbeta"]).ok and sj.compare(sound, sound).ok
 
     w = regression()[0]

@@ -205,7 +205,9 @@ def test_comparison_uses_the_shared_noise():
     assert change.differs and 0 < change.difference < first["ed"].stderr
     assert not sj.compare(first["llc"], first["llc"]).differs
     assert not sj.compare(run_regression(key=jax.random.key(5)), first["llc"]).differs
-    assert sj.compare(first["llc"], run_regression(localization=1000)).differs
+    assert sj.compare(
+        first["llc"], run_regression(data=jax.tree.map(lambda x: x / 30, regression()[1]))
+    ).differs
     with pytest.raises(TypeError, match="two results"):
         sj.compare(first["ed"], first["llc"])
 
@@ -244,8 +246,8 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     np.savez(path, header=np.array([{}], object))
     with pytest.raises(ValueError, match="not written by save"):
         sj.load(path)
-    np.savez(path, header='{"format_version": 3}')
-    with pytest.raises(ValueError, match="format version 3"):
+    np.savez(path, header='{"format_version": 4}')
+    with pytest.raises(ValueError, match="format version 4"):
         sj.load(path)
 
 

@@ -23,7 +23,7 @@ _TWO_ERRORS = 0.0455  # the chance of a normal value beyond two standard errors
 class Comparison(NamedTuple):
     difference: Float[Array, ""]  # second - first
     stderr: Float[Array, ""]
-    differs: Bool[Array, ""]  # by more than two standard errors, and at equal settings
+    differs: Bool[Array, ""]  # by more than two standard errors
     ok: Bool[Array, ""]  # every result is ok, and all measure one quantity
 
 
@@ -58,7 +58,7 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
         problem = f"These results differ in {', '.join(changed)}, so they cannot be compared."
         warnings.warn(f"{problem} Measure all at the same settings.", RuntimeWarning, stacklevel=2)
     ok = jnp.stack(jnp.broadcast_arrays(alike, *(x.ok for x in every))).all(0)
-    return Comparison(difference, stderr, differs & alike, ok)
+    return Comparison(difference, stderr, differs, ok)
 
 
 def differences(first: Any, second: Result) -> list[str]:

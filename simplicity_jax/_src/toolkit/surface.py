@@ -33,6 +33,7 @@ class _Source(struct.PyTreeNode):
     objective: Objective
     feed: Feed = struct.field(pytree_node=False)
     per_example: bool = struct.field(pytree_node=False)
+    compiled: bool = struct.field(pytree_node=False)  # whether a pass is one loop in a program
 
 
 class Surface:
@@ -56,7 +57,7 @@ class Surface:
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
         cost, per_example = self.objective.survey(fill(feed, first))
-        self._source = _Source(self.objective, feed, per_example)
+        self._source = _Source(self.objective, feed, per_example, self.traced)
         backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
         self._on_host = backend.loops_are_slow or feed is not None
         self.baseline, slope = self.loss_and_gradient(self.origin)
@@ -87,11 +88,11 @@ class Surface:
 
     def lanczos(self, start: Weights, num_steps: int) -> Tridiagonal:
         """The Hessian on the space that `start` spans with its products, for up to `num_steps`."""
-        given = min(num_steps, optax.tree.size(start)), self._source, start
+        steps = min(num_steps, optax.tree.size(start))
         if self.traced or not self._on_host:
-            return _lanczos_compiled(*given)
+            return _lanczos_compiled(steps, self._source.replace(compiled=True), start)
         with jax.disable_jit():
-            return _lanczos(*given)
+            return _lanczos(steps, self._source, start)
 
 
 def _lanczos(steps: int, source: _Source, start: Weights) -> Tridiagonal:
@@ -121,7 +122,7 @@ _lanczos_compiled = jax.jit(_lanczos, static_argnums=0)
 
 def _mean(source: _Source, fn: Callable[..., PyTree], argument: Weights, like: PyTree) -> PyTree:
     """The sum over batches of `fn(objective, argument, batch, shares)`."""
-    objective, traced = source.objective, is_traced(source, argument)
+    objective, traced = source.objective, source.compiled
     visit = functools.partial(_accumulate, fn, objective, argument)
     zeros = vary_like(optax.tree.zeros_like(like), (objective, argument))
     return fold_over_data(

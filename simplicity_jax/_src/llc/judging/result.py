@@ -87,8 +87,8 @@ class LLCResult(struct.PyTreeNode):
         ]
         if self.census and Status.NON_FINITE_GRADIENT in status:
             faults.append(f"Arrays: {list(self.census.where(~self.census.finite_gradient))}.")
-        if self.moved == ():
-            return "Nothing moved: under a relative localization, an array of zeros stays zero."
+        if self.settings.get("relative") and self.moved == ():
+            return " ".join([*faults, "Nothing moved: these arrays are zero, and so have no size."])
         regimes = () if self.regime is None else np.asarray(self.regime)[np.isfinite(self.llc)]
         faults += [f"{Regime(x).name}: {Regime(x).message}" for x in np.unique(regimes) if x]
         return " ".join(faults) or Status.OK.message

@@ -12,6 +12,7 @@ from simplicity_jax._src.core.checks import Scalar, is_float
 from simplicity_jax._src.llc.chains.loop import Record
 from simplicity_jax._src.llc.chains.schedule import Schedule, Window
 from simplicity_jax._src.llc.judging import diagnostics, regime
+from simplicity_jax._src.llc.judging.diagnostics import Kept
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status, judge
 from simplicity_jax._src.llc.target import Reference, Target
 
@@ -62,47 +63,14 @@ def _summarize(
     # From few independent draws the error itself is unsure, as with Student's t.
     cautious = xp.maximum(stderr, diagnostics.coarse_error(draws, kept))
     cautious *= 1 + _FEW_DRAWS / xp.maximum(xp.nan_to_num(ess), 2 * _FEW_DRAWS)
-    # A run that ended in format version 1, which measured no virial, keeps the error that it had.
-    stderr = xp.where(xp.isfinite(inspected.virial).any(), cautious, stderr)
+    # A run that ended in format version 1, which measured no virial, keeps the result that it had.
+    is_current = xp.isfinite(inspected.virial).any()
+    stderr = xp.where(is_current, cautious, stderr)
 
-    def measured(x: Array) -> Array:
-        return kept[:, None] & ~xp.isnan(x)
-
-    def mean_error(x: Array) -> Scalar:
-        return xp.sqrt(x.var(where=measured(x)) / xp.maximum(measured(x).sum() - 1, 1))
-
-    def or_nan(x: Scalar | None) -> Scalar:
-        return xp.asarray(np.nan if x is None else x)
-
-    mean = jax.tree.map(lambda x: x.mean(where=measured(x)), inspected)
-    error = jax.tree.map(mean_error, inspected)
-    gaps = inspected.excess[:, :-1] - record.trace[:, np.array(window.inspection_steps[:-1], int)]
-    if facts.whole or facts.streamed:
-        gaps = xp.full((len(kept), 1), 0.0 if facts.whole else np.nan)
-    variance, norm = regime.variance_without_batches(draws, kept, gaps), or_nan(known.norm)
-    # A short kept part cannot show a slow climb, so the end of a long burn-in is read too.
-    late = record.trace[:, min(burn_in, int(_LATEST_START * record.trace.shape[1])) :]
-    found = Diagnostics(
-        diagnostics.split_rhat(draws, kept),
-        ess,
-        *diagnostics.drift(xp.where(kept[:, None], late.astype(float), 0), kept),
-        distance=inspected.distance[:, -1],
-        acceptance=mean.acceptance,
-        step_bias=mean.step_bias,
-        noise_bias=mean.noise_bias,
-        descent=mean.descent,
-        descent_stderr=error.descent,
-        explored=mean.virial / dimension,
-        explored_stderr=error.virial / dimension,
-        quadratic_bound=or_nan(known.quadratic_bound),
-        rounding=xp.abs(mean.rounding) + error.rounding + mean.blur,
-        climb=diagnostics.climb(xp.where(kept[:, None], record.trace.astype(float), 0), kept)
-        if steady and window.stop >= _SHORTEST_CLIMB
-        else or_nan(None),
-        temperature_slope=1 - variance / llc,
-        relative_distance=inspected.distance[:, -1].mean(where=kept) / xp.where(norm, norm, np.nan),
-        loss_share=llc / (facts.nbeta * or_nan(known.fall)),
-    )
+    found = _diagnose(record, facts, window, steady, kept, llc, ess)
+    meaning = regime.classify(llc, found, facts.scale_free)
+    newer = ("climb", "temperature_slope", "relative_distance", "loss_share")
+    found = found.replace(**{k: xp.where(is_current, getattr(found, k), np.nan) for k in newer})
     seen = {
         Status.NON_FINITE_LOSS: ~(known.finite_loss & xp.isfinite(record.baseline).all()),
         Status.NON_FINITE_GRADIENT: ~known.finite_gradient.all(),
@@ -124,12 +92,59 @@ def _summarize(
         "trace": record.trace,
         "ok": (status == Status.OK).all(),
         "status": status,
-        "regime": regime.classify(llc, found, facts.scale_free),
+        "regime": meaning,
         "observables": jax.tree.map(blank_diverged, record.observables),
         "tuned": record.tuned | chosen,
         "gradient_evaluations": (record.evaluations + known.evaluations).astype(int),
         "loss": record.baseline.mean() if known.mean_loss is None else known.mean_loss,
     }
+
+
+def _diagnose(
+    record: Record, facts: Facts, window: Window, steady: bool, kept: Kept, llc: Scalar, ess: Scalar
+) -> Diagnostics:
+    """`steady` is for a sampler whose burn-in has the dynamics of the rest."""
+    xp, inspected = record.trace.__array_namespace__(), record.inspections
+    trace = xp.where(kept[:, None], record.trace.astype(float), 0)
+    draws, known, dimension = trace[:, window.start :], facts.known, facts.dimension
+
+    def measured(x: Array) -> Array:
+        return kept[:, None] & ~xp.isnan(x)
+
+    def mean_error(x: Array) -> Scalar:
+        return xp.sqrt(x.var(where=measured(x)) / xp.maximum(measured(x).sum() - 1, 1))
+
+    def or_nan(x: Scalar | None) -> Scalar:
+        return xp.asarray(np.nan if x is None else x)
+
+    mean = jax.tree.map(lambda x: x.mean(where=measured(x)), inspected)
+    error = jax.tree.map(mean_error, inspected)
+    gaps = inspected.excess[:, :-1] - record.trace[:, np.array(window.inspection_steps[:-1], int)]
+    if facts.whole or facts.streamed:
+        gaps = xp.full((len(kept), 1), 0.0 if facts.whole else np.nan)
+    variance, norm = regime.variance_without_batches(draws, kept, gaps), or_nan(known.norm)
+    # A short kept part cannot show a slow climb, so the end of a long burn-in is read too.
+    late = trace[:, min(window.start, int(_LATEST_START * window.stop)) :]
+    climbs = steady and window.stop >= _SHORTEST_CLIMB
+    return Diagnostics(
+        diagnostics.split_rhat(draws, kept),
+        ess,
+        *diagnostics.drift(late, kept),
+        distance=inspected.distance[:, -1],
+        acceptance=mean.acceptance,
+        step_bias=mean.step_bias,
+        noise_bias=mean.noise_bias,
+        descent=mean.descent,
+        descent_stderr=error.descent,
+        explored=mean.virial / dimension,
+        explored_stderr=error.virial / dimension,
+        quadratic_bound=or_nan(known.quadratic_bound),
+        rounding=xp.abs(mean.rounding) + error.rounding + mean.blur,
+        climb=diagnostics.climb(trace, kept) if climbs else or_nan(None),
+        temperature_slope=1 - variance / llc,
+        relative_distance=inspected.distance[:, -1].mean(where=kept) / xp.where(norm, norm, np.nan),
+        loss_share=llc / (facts.nbeta * or_nan(known.fall)),
+    )
 
 
 def _within(window: Window, record: Record) -> Record:
