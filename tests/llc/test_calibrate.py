@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import KEY, ZEROS, compilations, exact_llc
+from problems import KEY, ZEROS, compilations, exact_llc, regression, squared_error
 
 import simplicity_jax as sj
 from simplicity_jax._src.llc.analyses.calibrate import _first
@@ -41,6 +41,15 @@ def test_one_choice_serves_a_pool_with_one_compilation():
     for curvature in (0.15, 1, 30):
         result = sj.estimate_llc(KEY, bowl, model(curvature), ZEROS, **found.options)
         assert result.regime == sj.Regime.LOCAL
+
+
+def test_on_batches_every_run_shares_the_first_ones_loop():
+    optimum, data = regression()
+    with compilations() as compiled:
+        found = sj.calibrate(KEY, squared_error, optimum, data, batch_size=24, num_steps=1000)
+        result = sj.estimate_llc(KEY, squared_error, optimum, data, **found.options)
+    assert [x["fun_name"] for x in compiled].count("jit(_run_page)") == 1
+    assert result.regime == sj.Regime.LOCAL and result.tuned["control_variates"].all()
 
 
 def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():

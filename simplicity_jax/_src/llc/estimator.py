@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.core import FrozenDict
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -201,6 +202,9 @@ def estimate_llc(
         "sampler": arguments.numbers(sampler),
         "census": Census(objective.moving, reference.finite_gradient, objective.model.array_names),
     }
+    if sampler.prefers_control_variates and reference.corrected is not None:
+        xp: Any = jnp if traced else np
+        fields["tuned"] |= {"control_variates": xp.full(num_chains, target.reference.corrected)}
     fields = jax.tree.map(jnp.asarray, fields) if traced else jax.device_put(jax.device_get(fields))
     settings |= {"num_steps": stop, "burn_in": schedule.window(stop).start}
     result = LLCResult(**fields, settings=FrozenDict(settings))

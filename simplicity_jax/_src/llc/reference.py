@@ -110,7 +110,7 @@ def prepare_reference(
     return reference.replace(
         gradient=gradient,
         use_gradient=flag if unknown else None,
-        corrected=xp.asarray(flag) if testing else None,
+        corrected=xp.asarray(flag),
     )
 
 

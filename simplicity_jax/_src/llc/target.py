@@ -35,7 +35,7 @@ class Reference(struct.PyTreeNode):
     use_gradient: Bool[Array, ""] | None = None
     quadratic_bound: Scalar | None = None  # below the LLC that the Hessian alone would give
     stiffness: Stiffness | None = None
-    corrected: Bool[Array, ""] | None = None  # whether control variates are on, where that was open
+    corrected: Bool[Array, ""] | None = None  # whether control variates are on, after a pass
     norm: Scalar | None = None  # of the weights that move
     fall: Scalar | None = None  # L(0) - L(w*), with every trainable weight zero in L(0)
 

@@ -83,9 +83,6 @@ def _summarize(
         rows = kept.reshape(-1, *[1] * (x.ndim - 1))
         return xp.where(rows, x, xp.asarray(np.nan, x.dtype)) if is_float(x) else x
 
-    chosen = (
-        {} if known.corrected is None else {"control_variates": xp.full(len(kept), known.corrected)}
-    )
     estimates = {"llc": llc, "stderr": stderr, "diagnostics": found}
     estimates["per_chain"] = blank_diverged(draws.mean(1))
     return jax.tree.map(lambda x: x.astype(record.trace.dtype), estimates) | {
@@ -94,7 +91,7 @@ def _summarize(
         "status": status,
         "regime": meaning,
         "observables": jax.tree.map(blank_diverged, record.observables),
-        "tuned": record.tuned | chosen,
+        "tuned": record.tuned,
         "gradient_evaluations": (record.evaluations + known.evaluations).astype(int),
         "loss": record.baseline.mean() if known.mean_loss is None else known.mean_loss,
     }
