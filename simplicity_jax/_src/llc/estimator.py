@@ -196,7 +196,7 @@ def estimate_llc(
             objective.check_finite(reference.finite_loss, reference.finite_gradient)
             run, enough = Run(problem, layout, schedule, feed), partial(is_enough, facts, schedule)
             record, stop = run_directly(run, num_chains, checkpointer, bar, enough)
-    fields = summarize(record, facts, schedule, stop) | {
+    fields: Any = summarize(record, facts, schedule, stop) | {
         "nbeta": target.nbeta,
         "localization": target.localization,
         "sampler": arguments.numbers(sampler),

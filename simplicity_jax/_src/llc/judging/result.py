@@ -90,6 +90,8 @@ class LLCResult(struct.PyTreeNode):
         if self.settings.get("relative") and self.moved == ():
             return " ".join([*faults, "Nothing moved: these arrays are zero, and so have no size."])
         regimes = () if self.regime is None else np.asarray(self.regime)[np.isfinite(self.llc)]
+        if faults and np.any(regimes):
+            faults.append("Such a fault can distort the regime, which reads")
         faults += [f"{Regime(x).name}: {Regime(x).message}" for x in np.unique(regimes) if x]
         return " ".join(faults) or Status.OK.message
 
