@@ -47,7 +47,8 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
         raise ValueError("Each group needs two results or more, to show the spread between seeds.")
     if len(shapes := {np.shape(x.ok) for x in every} - {()}) > 1:
         raise ValueError(f"The batches differ in shape: {', '.join(map(str, shapes))}.")
-    difference, stderr, differs = _of_groups(*groups) if grouped else _of_pair(*every)
+    readings = ([reading(x)[:2] for x in group] for group in groups)
+    difference, stderr, differs = _welch(*readings) if grouped else _of_pair(*every)
 
     alike = jnp.asarray(True)
     for result in every[1:]:
@@ -80,9 +81,10 @@ def _agreements(first: Any, second: Any) -> dict[str, Any]:
         names = sorted(first.settings.keys() - _ED_PRECISION)
         return {name: first.settings[name] == second.settings.get(name) for name in names}
     kind = first.settings.get("relative") == second.settings.get("relative")
+    xp = jnp if is_traced(first, second) else np  # which has nothing to compile
     return {
-        "localization": kind & jnp.isclose(first.localization, second.localization, 1e-5, 0),
-        "nbeta": jnp.isclose(first.nbeta, second.nbeta, 1e-5, 0),
+        "localization": kind & xp.isclose(first.localization, second.localization, 1e-5, 0),
+        "nbeta": xp.isclose(first.nbeta, second.nbeta, 1e-5, 0),
     }
 
 
@@ -100,10 +102,6 @@ def _of_pair(first: Result, second: Result) -> tuple[Scalar, Scalar, Bool[Array,
         stderr = jnp.where(jnp.isfinite(paired), paired, stderr)
     difference = jnp.asarray(reading(second)[0] - reading(first)[0])
     return difference, stderr, jnp.abs(difference) > 2 * stderr
-
-
-def _of_groups(first: list[Result], second: list[Result]) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
-    return _welch(*([reading(x)[:2] for x in group] for group in (first, second)))
 
 
 @jax.jit
