@@ -9,7 +9,9 @@ from types import ModuleType
 from benchmarks.common.files import StudyError
 
 COMMANDS = {
+    "ladder": "validation.ladder",
     "dln": "validation.dln",
+    "singular": "validation.singular",
     "real-data": "validation.real_data",
     "rescaling": "validation.rescaling",
     "status": "validation.status",
@@ -19,6 +21,7 @@ COMMANDS = {
     "influence": "validation.influence",
     "precision": "validation.precision",
     "agreement": "validation.agreement",
+    "language": "validation.language",
     "speed": "speed.table",
     "degree-speed": "speed.degree",
     "scaling": "speed.scaling",

@@ -2,7 +2,7 @@
 
 import sys
 
-from simplicity_jax import baselines, dln, plot, samplers
+from simplicity_jax import baselines, dln, lm, plot, samplers
 from simplicity_jax._src import import_paths
 from simplicity_jax._src.core.files import VERSION as __version__
 from simplicity_jax._src.degree.measure import effective_degree
@@ -19,6 +19,7 @@ from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import relative
+from simplicity_jax._src.objective.weighted import weighted
 from simplicity_jax._src.toolkit.comparison import compare
 from simplicity_jax._src.toolkit.quadratic import quadratic_llc
 from simplicity_jax._src.toolkit.storage import load, save, to_xarray
@@ -43,6 +44,7 @@ __all__ = [
     "llc_by_head",
     "llc_by_layer",
     "llc_sensitivity",
+    "lm",
     "load",
     "numpyro_llc",
     "plot",
@@ -54,6 +56,7 @@ __all__ = [
     "susceptibility",
     "to_xarray",
     "volume_llc",
+    "weighted",
 ]
 
 import_paths.register(sys.modules[__name__])

@@ -6,6 +6,7 @@ a triangle one that is `FAR`, and a square one that is `CURVATURE_ONLY`.
 
 from simplicity_jax._src.toolkit.plot import (
     along_training,
+    by_head,
     by_layer,
     calibration,
     path_fit,
@@ -16,6 +17,7 @@ from simplicity_jax._src.toolkit.plot import (
 
 __all__ = [
     "along_training",
+    "by_head",
     "by_layer",
     "calibration",
     "path_fit",

@@ -98,7 +98,7 @@ def test_docstring_examples(example, request):
 
 
 def test_imports_point_one_way():
-    order = ["core", "objective", "samplers", "llc", "degree", "dln", "toolkit", "cli"]
+    order = ["core", "objective", "samplers", "llc", "degree", "dln", "lm", "toolkit", "cli"]
     for path in ROOT.glob("simplicity_jax/_src/*/**/*.py"):
         own = path.relative_to(ROOT).parts[2]
         used = set(
@@ -112,7 +112,7 @@ def test_imports_point_one_way():
 
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
-    modules = (sj, sj.samplers, sj.dln, sj.baselines, sj.plot)
+    modules = (sj, sj.samplers, sj.dln, sj.lm, sj.baselines, sj.plot)
     assert not [name for module in modules for name in module.__all__ if name not in reference]
 
 

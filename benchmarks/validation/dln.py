@@ -1,10 +1,8 @@
-"""Samplers against Aoyagi's values on deep linear networks. Finished teachers are skipped."""
+"""Samplers on deep linear networks under the paper's protocol. Finished teachers are skipped."""
 
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +11,6 @@ import jax
 import numpy as np
 import optax
 
-import simplicity_jax as sj
 from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Results, finish
 from benchmarks.common.store import Store
@@ -25,6 +22,7 @@ from simplicity_jax._src.dln.teachers import CLASSES, squared_error
 SMALL = ("1k", "10k")
 CERTIFIED = ("deepest", "smooth")
 COMPARED = 5  # teachers in each row but the default's on certified teachers
+UNCERTIFIED_SWEEPS = 400
 RMSPROP_STEPS = (3e-8, 3e-7, 3e-6)
 DEFAULT_RUNS = (250, 500, 1000)
 SGLD_RUNS = (2500, 5000, 10_000, 20_000, 40_000, 80_000)
@@ -36,8 +34,7 @@ def teacher_row(store: Store, group: str, trial: Trial) -> Row:
             jax.clear_caches()  # every teacher has its own shapes, and programs pile up
         return trial.run(progress=False)
 
-    settings = hashlib.sha256(json.dumps(trial.as_json(), sort_keys=True).encode()).hexdigest()[:8]
-    name = f"{group}/{trial.size_class}-{trial.family}-{trial.index}-{settings}"
+    name = f"{group}/{trial.name}"
     row: Row = store.listed_teacher(group, trial.as_json()) or store.once(name, run)
     print(format_row(row), flush=True)
     return row
@@ -95,31 +92,25 @@ def at_sgd_minimum(trial: Trial) -> Row:
         return jax.lax.scan(step, (layers, optimizer.init(layers)), rows)[0][0]
 
     rows = np.random.default_rng(trial.seed).integers(len(data[0]), size=(20_000, 64))
-    result = trial.estimate(teacher, train(layers, data, rows), progress=False)
-    return trial.describe(teacher, result) | {"loss": float(result.loss)}
+    student = train(layers, data, rows)
+    result = trial.estimate(teacher, student, progress=False)
+    exact = trial.exact(student, UNCERTIFIED_SWEEPS)
+    return trial.describe(teacher, result) | exact | {"loss": float(result.loss)}
 
 
 def uncertified(store: Store, seed: int) -> Results:
-    def against_aoyagi(row: Row) -> Row:
-        value, _ = sj.dln.learning_coefficient(row["widths"], min(row["layer_ranks"]))
-        return row | {"theory": float(value)}
-
-    def against_jacobian(row: Row) -> Row:
-        return row | {"theory": float(sj.dln.jacobian_bound(row["widths"], row["layer_ranks"]))}
-
     groups = []
     for name in SMALL:
-        found = teachers(store, "paper", Trial(name, "paper", seed), COMPARED)
-        bounded = [row for row in map(against_jacobian, found) if row["theory"]]
-        trials = [Trial(name, "smooth", seed, index) for index in range(COMPARED)]
-        students = [store.once(f"sgd-{name}-{seed}-{t.index}", at_sgd_minimum, t) for t in trials]
-        groups += [
-            labelled(found, "paper, against the larger bound"),
-            labelled([*map(against_aoyagi, found)], "paper, against Aoyagi"),
-            labelled(bounded, "paper, against a nonzero Jacobian bound"),
-            labelled(students, "SGD minima, against Aoyagi"),
+        trials = [Trial(name, "paper", seed, index) for index in range(2 * COMPARED)]
+        found = [
+            teacher_row(store, "paper", trial)
+            | store.once(f"exact-{trial.name}", trial.exact, num_sweeps=UNCERTIFIED_SWEEPS)
+            for trial in trials
         ]
-    return {"groups": [group for group in groups if group["rows"]]}
+        trials = [Trial(name, "smooth", seed, index) for index in range(COMPARED)]
+        students = [store.once(f"student-{trial.name}", at_sgd_minimum, trial) for trial in trials]
+        groups += [labelled(found, "paper"), labelled(students, "SGD minima")]
+    return {"groups": groups}
 
 
 def cost(trial: Trial) -> dict[str, Any]:
@@ -159,44 +150,11 @@ def time_to_accuracy(store: Store, seed: int) -> Results:
     return {"lengths": lengths}
 
 
-def large_trials(seed: int) -> list[Trial]:
-    """Depth, batch and steps are cut to what a CPU does in minutes."""
-    short = functools.partial(Trial, seed=seed, batch_size=128, num_steps=1600)
-    widths = np.random.default_rng(seed).integers(400, 1000, (5, 4), endpoint=True).tolist()
-    return [
-        *(short("1M", CERTIFIED[i % 2], index=i, widths=tuple(w)) for i, w in enumerate(widths)),
-        short("10M", "deepest", num_steps=1200, widths=(2400, 2000, 2500)),
-        short("10M", "smooth", index=1, num_steps=1200, widths=(1800, 2600, 2100)),
-        short("100M", "deepest", num_steps=400, widths=(3000,) * 12),
-    ]
-
-
-def large(store: Store, seed: int) -> Results:
-    return {"teachers": [teacher_row(store, "large", trial) for trial in large_trials(seed)]}
-
-
-def large_misses(store: Store, seed: int) -> Results:
-    """Whether more steps or a larger nbeta closes the gap, where a teacher misses by 4% or more."""
-    misses = []
-    for trial in (trial for trial in large_trials(seed) if trial.size_class != "100M"):
-        first = teacher_row(store, "large", trial)
-        if abs(relative_error(first)) < 0.04:
-            continue
-        name, n = f"{trial.size_class}-{seed}-{trial.index}", CLASSES[trial.size_class].n
-        extended = dataclasses.replace(trial, num_steps=3 * (trial.num_steps or 0))
-        longer = store.once(f"longer-{name}", extended.run, progress=False)
-        colder = store.once(f"colder-{name}", trial.run, progress=False, nbeta=30 * n / np.log(n))
-        misses.append([first, longer, colder])
-    return {"misses": misses}
-
-
 PARTS = {
     "certified": (certified, dln_tables.CERTIFIED),
     "rivals": (rivals, dln_tables.RIVALS),
     "uncertified": (uncertified, dln_tables.UNCERTIFIED),
     "time_to_accuracy": (time_to_accuracy, dln_tables.TIME),
-    "large": (large, dln_tables.LARGE),
-    "large_misses": (large_misses, dln_tables.MISSES),
 }
 REPORTS = [report for _, report in PARTS.values()]
 

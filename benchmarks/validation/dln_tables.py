@@ -1,16 +1,14 @@
-"""The tables and the plot of the deep linear networks."""
+"""The tables of the deep linear networks."""
 
 import functools
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.common.reports import Report, Results
-from benchmarks.common.tables import Table, number
-from simplicity_jax._src.cli.report import save_plot
+from benchmarks.common.tables import Table
 from simplicity_jax._src.dln.suite import Row, relative_error
 
 
@@ -49,62 +47,46 @@ def time_table(results: Results) -> dict[str, Table]:
     return {"dln-time": Table(header, (row(**runs) for runs in results["lengths"]))}
 
 
-def large_table(results: Results) -> dict[str, Table]:
-    rows = (
-        [
-            f"{row['parameters']:,}",
-            len(row["layer_ranks"]),
-            row["trial"]["family"],
-            f"{row['trial']['num_steps']:,}",
-            f"{row['theory']:,}".removesuffix(".0"),
-            f"{number(row['llc']):,.0f} ± {number(row['stderr']):,.0f}",
-            f"{relative_error(row):+.1%}",
-            row["status"],
+def uncertified_table(results: Results) -> dict[str, Table]:
+    def row(rows: list[Row], teachers: str, sampler: str) -> list[Any]:
+        known = [row for row in rows if row["exact"]]
+        passed = [row for row in known if row["status"] == "OK"]
+        return [
+            rows[0]["trial"]["size_class"],
+            teachers,
+            f"{len(known)} of {len(rows)}",
+            median_and_worst(known, "llc", "exact"),
+            len(passed),
+            sum(abs(relative_error(row, "llc", "exact")) > 0.06 for row in passed),
+            median_and_worst(known),
+            median_and_worst(known, "exact", "theory"),
         ]
-        for row in results["teachers"]
-    )
-    header = ["Parameters", "Layers", "Family", "Steps", "Theory", "Estimate", "Error", "Status"]
-    return {"dln-large": Table(header, rows)}
+
+    header = ["Class", "Teachers", "With an exact value", "Estimate against exact", "ok"]
+    header += ["ok and off by over 6%", "Estimate against theory", "Exact against theory"]
+    return {"dln-uncertified": Table(header, (row(**group) for group in results["groups"]))}
 
 
-def misses_table(results: Results) -> dict[str, Table]:
-    rows = (
-        [f"{runs[0]['parameters']:,}", *(f"{relative_error(run):+.1%}" for run in runs[1:])]
-        for runs in results["misses"]
-    )
-    header = ["Parameters", "Error with 3x the steps", "Error with 30x nbeta"]
-    return {"dln-misses": Table(header, rows)}
+def median_and_worst(rows: Sequence[Row], of: str = "llc", against: str = "theory") -> str:
+    """The median size of the errors, and in brackets the largest, with its sign."""
+    errors = [relative_error(row, of, against) for row in rows]
+    return f"{np.median(np.abs(errors)):.1%} ({max(errors, key=abs):+.1%})" if rows else ""
 
 
-def plot(results: Results, path: Path) -> None:
-    save_plot([row for group in results["groups"] for row in group["rows"]], path)
+def short(row: Row) -> Row:
+    """Without what the command already says."""
+    settings = ("size_class", "index", "num_steps", "gradients")
+    kept = {name: x for name, x in row.items() if name not in ("library_version", "device")}
+    return kept | {"trial": {name: x for name, x in row["trial"].items() if name in settings}}
 
 
 def trim(results: Results) -> Results:
-    """Without what the command and a group's labels already say."""
-
-    def short(row: Row) -> Row:
-        trial = {name: row["trial"][name] for name in ("size_class", "index")}
-        kept = (
-            "widths",
-            "layer_ranks",
-            "theory",
-            "llc",
-            "stderr",
-            "status",
-            "gradient_evaluations",
-        )
-        return {"trial": trial} | {name: row[name] for name in kept}
-
     groups = [group | {"rows": [*map(short, group["rows"])]} for group in results["groups"]]
     return results | {"groups": groups}
 
 
-CERTIFIED = Report("dln", functools.partial(groups_table, "dln"), plot, trim)
-RIVALS, UNCERTIFIED = (
-    Report(name, functools.partial(groups_table, name), trim=trim)
-    for name in ("dln-rivals", "dln-uncertified")
+CERTIFIED, RIVALS = (
+    Report(name, functools.partial(groups_table, name), trim=trim) for name in ("dln", "dln-rivals")
 )
+UNCERTIFIED = Report("dln-uncertified", uncertified_table, trim=trim)
 TIME = Report("dln-time", time_table)
-LARGE = Report("dln-large", large_table)
-MISSES = Report("dln-misses", misses_table)

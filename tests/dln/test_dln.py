@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import sys
 from fractions import Fraction
 
 import jax
@@ -12,6 +13,7 @@ from problems import KEY
 import simplicity_jax as sj
 from simplicity_jax._src.cli.main import main
 from simplicity_jax._src.dln import suite, teachers
+from simplicity_jax._src.llc.chains.loop import Run
 
 
 @pytest.mark.parametrize(
@@ -121,9 +123,47 @@ def test_command_prints_stores_skips_and_plots(tmp_path, capsys, monkeypatch):
     main([*arguments, "--teachers", "2"])
     assert ran == [1] and first in capsys.readouterr().out
     stored = json.loads(store.read_text())
-    assert stored["format_version"] == 1 and picture.read_bytes().startswith(b"\x89PNG")
+    assert stored["format_version"] == 2 and picture.read_bytes().startswith(b"\x89PNG")
     for row in stored["teachers"]:
         assert row["llc"] == pytest.approx(row["theory"], rel=0.1)
+        assert row["exact"] == pytest.approx(row["theory"], rel=0.05)
+    row = stored["teachers"][0]
+    assert f"{row['exact']:.1f}" in first and f"{row['llc'] / row['exact'] - 1:+.1%}" in first
+
+
+@pytest.mark.parametrize("widths", [(2, 5, 4), (5, 4, 2, 6, 3), (4, 5, 2), (3, 4)])
+def test_the_population_loss_is_the_mean_over_inputs(widths):
+    teacher = sj.dln.make_teacher(0, "paper", widths=widths)
+    moved, (loss_fn, data) = [np.asarray(w) + 0.3 for w in teacher.layers], teacher.population()
+    # Two-point Gauss nodes integrate a quadratic exactly.
+    x = 10 / 3**0.5 * np.array(list(itertools.product((-1, 1), repeat=widths[0])))
+    outputs, targets = (functools.reduce(np.matmul, w, x) for w in (moved, teacher.layers))
+    assert jax.jit(loss_fn)(moved, data) == pytest.approx(np.mean((outputs - targets) ** 2), 1e-4)
+
+
+def test_a_large_teacher_resumes_on_other_devices(tmp_path, capsys, monkeypatch):
+    flags = "--protocol scaled --gradients exact --widths 9 8 10 --teachers 1 --steps 4000"
+    arguments = ["dln", *flags.split(), "--no-exact", "--json", str(store := tmp_path / "a.json")]
+    monkeypatch.setattr(suite, "_RESUMABLE_FROM", 0)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(suite.Trial, "describe", lambda *_: sys.exit())
+        main([*arguments, "--devices", "2"])
+    monkeypatch.setattr(Run, "advance", pytest.fail)
+    main([*arguments, "--chains", "2", "--devices", "1"])
+    (row,) = json.loads(store.read_text())["teachers"]
+    assert row["nbeta"] == 10 * 2000 and row["trial"]["num_chains"] == 2 and "exact" not in row
+    assert row["llc"] == pytest.approx(row["theory"], rel=0.05)
+    assert list(tmp_path.iterdir()) == [store] and "needs about 0.5 GB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--widths 60000 60000", "needs about 20"), ("--devices 99", "JAX sees")],
+)
+def test_command_refuses_what_cannot_fit(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["dln", *flags.split()])
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

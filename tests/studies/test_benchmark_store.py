@@ -16,7 +16,7 @@ from benchmarks.common.files import StudyError
 from benchmarks.common.store import Store, load_arrays, save_arrays
 from benchmarks.common.training import State, Training, train
 from benchmarks.studies import penalty_ppo
-from benchmarks.validation import dln, real_data, rescaling, status
+from benchmarks.validation import dln, ladder, real_data, rescaling, singular, status
 from simplicity_jax._src.dln.suite import Trial
 
 
@@ -91,22 +91,26 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
 
     def row(trial, **overrides):
         theory = 100.0 * (trial.index + 1)
-        return old | {"trial": trial.as_json(), "theory": theory, "llc": 0.9 * theory}
+        found = {"theory": theory, "llc": 0.9 * theory, "exact": 0.8 * theory}
+        return old | {"trial": trial.as_json()} | found
 
     cost = {"error": 0.01, "prefix_errors": dict.fromkeys(dln.SGLD_RUNS), "seconds": 1.0}
     monkeypatch.setattr(Trial, "run", row)
+    monkeypatch.setattr(Trial, "exact", lambda trial, **_: {})
     monkeypatch.setattr(dln, "at_sgd_minimum", row)
     monkeypatch.setattr(dln, "cost", lambda trial: cost)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     monkeypatch.setattr(reports, "PUBLISHED", released / "published")
     cli.main(["dln", "--out", str(released), "--publish"])
+    cli.main(["ladder", "--out", str(released), "--publish"])
     rows = {}
-    for report in dln.REPORTS:
+    for report in dln.REPORTS + ladder.REPORTS:
         results = json.loads((released / f"published/{report.name}.json").read_text())
         rows[report.name] = list(report.tables(results)[report.name].rows)
         if report.plot:
             report.plot(results, released / "dln.png")
-    assert [len(found) for found in rows.values()] == [6, 8, 8, 9, 8, 7]
+    assert [len(found) for found in rows.values()] == [6, 8, 4, 9, 9]
+    assert rows["ladder"][0][5:] == ["10.0% (-10.0%)", 20, "20.0% (-20.0%)", "12.5% (+12.5%)"]
     assert rows["dln"][0][3:8] == [20, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
     assert [row[3] for row in rows["dln-time"][2:4]] == ["5 of 5", "0 of 5"]
 
@@ -172,3 +176,18 @@ def test_released_checkpoint_resumes(released):
 def test_trial_runs_are_not_published(tmp_path, command):
     with pytest.raises(SystemExit, match="publish"):
         cli.main([*command, "--publish", "--out", str(tmp_path)])
+
+
+POPULATION = jax.jit(jax.value_and_grad(singular.toy_population_loss))
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"), [("5-gon", 0.06874), ("5-gon, plus", 0.06180), ("6-gon", 0.04819)]
+)
+def test_the_polygons_are_the_published_critical_points(name, loss):
+    mu = (np.arange(500) + 0.5)[:, None, None] / 500
+    x, point = (mu * np.eye(6)).reshape(-1, 6), singular.polygon(name)
+    value, gradient = POPULATION(point, None)
+    assert value == pytest.approx(loss, abs=1e-5)
+    assert max(np.abs(g).max() for g in gradient) < 1e-4
+    assert jax.jit(singular.toy_loss)(point, x).mean() == pytest.approx(loss, abs=1e-5)

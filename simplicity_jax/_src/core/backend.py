@@ -1,10 +1,11 @@
 """Each XLA backend's habits. Nothing here changes a result beyond rounding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import psutil
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
 # On CPU, vmap pays only while a step is short enough for its fixed costs to matter.
@@ -29,6 +30,12 @@ def habits(device: Any, convolves: bool, work: int) -> Habits:
     # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
     # A branch, or a loop of unknown length, has the host read its condition from the device.
     return Habits(not convolves, False, work < _ACCELERATOR_SHORT_STEP, memory)
+
+
+def memory_for(devices: Sequence[Any]) -> int:
+    """The bytes that each of these devices can count on. CPU devices share the host's."""
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+    return int(limit or psutil.virtual_memory().total // len(devices))
 
 
 def frugal_options(elementwise: bool) -> dict[str, str]:

@@ -1,17 +1,28 @@
-"""Estimate against theory on random teachers, one stored row per finished teacher."""
+"""Estimate against theory on one random teacher."""
 
 import dataclasses
+import hashlib
 import json
 import math
 import pathlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from simplicity_jax._src.core.files import VERSION, replace_atomically
-from simplicity_jax._src.dln.teachers import CLASSES, Teacher, make_teacher
+from simplicity_jax._src.core.files import VERSION
+from simplicity_jax._src.dln.exact import exact_llc
+from simplicity_jax._src.dln.teachers import (
+    CLASSES,
+    Layers,
+    Teacher,
+    count_weights,
+    draw_shape,
+    make_teacher,
+)
 from simplicity_jax._src.llc.estimator import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
@@ -20,7 +31,8 @@ from simplicity_jax._src.samplers.base import Sampler
 from simplicity_jax._src.samplers.momentum import sgnht, underdamped
 from simplicity_jax._src.samplers.sgld import rmsprop_sgld, sgld
 
-FORMAT_VERSION = 1
+PROTOCOLS = ("paper", "scaled")
+GRADIENTS = ("minibatch", "exact")
 SAMPLERS: dict[str, Callable[..., Sampler]] = {
     "default": adaptive,
     "sgld": sgld,
@@ -29,6 +41,22 @@ SAMPLERS: dict[str, Callable[..., Sampler]] = {
     "sgnht": sgnht,
 }
 Row = dict[str, Any]
+
+_LEAST_SCALED_WIDTH = 2000
+_RESUMABLE_FROM = 2**20  # weights
+_EXACT_SWEEPS, _MOST_EXACT_WORK = 160, 3e7  # the cubes of the widths, summed: about a minute
+# Peaks as measured at 99M weights, with the teacher and the reference gradient.
+_COPIES_DEFAULT, _COPIES_FIXED, _PROGRAM_BYTES = 14, 8, 2**29
+
+
+def scaled_nbeta(widths: Sequence[int]) -> float:
+    """outputs x max(widest layer, 2,000).
+
+    Thermal noise blurs the product's singular values by about (widest x outputs / 33 nbeta)^(1/2),
+    which must stay well below 1. The floor makes it smaller still where steps are cheap: a chain
+    needs steps in proportion to nbeta to leave the teacher.
+    """
+    return float(widths[-1] * max(*widths, _LEAST_SCALED_WIDTH))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +74,35 @@ class Trial:
     num_chains: int = 1
     widths: tuple[int, ...] | None = None
     matmul_precision: str = "highest"
+    protocol: str = "paper"
+    gradients: str = "minibatch"
+
+    @property
+    def drawn_widths(self) -> tuple[int, ...]:
+        rng = np.random.default_rng((self.seed, self.index))
+        return draw_shape(rng, self.family, self.size_class, self.widths)[0]
+
+    @property
+    def nbeta(self) -> float:
+        n = CLASSES[self.size_class].n
+        return scaled_nbeta(self.drawn_widths) if self.protocol == "scaled" else n / math.log(n)
+
+    @property
+    def name(self) -> str:
+        settings = hashlib.sha256(json.dumps(self.as_json(), sort_keys=True).encode()).hexdigest()
+        return f"{self.size_class}-{self.family}-{self.index}-{settings[:8]}"
+
+    @property
+    def memory(self) -> int:
+        """The bytes that one chain needs at its peak, roughly."""
+        widths = self.drawn_widths
+        copies = _COPIES_DEFAULT if self.sampler == "default" else _COPIES_FIXED
+        rows = min(widths) if self.gradients == "exact" else self.batch_size
+        return 4 * (copies * count_weights(widths) + 3 * rows * sum(widths)) + _PROGRAM_BYTES
+
+    @property
+    def exact_is_affordable(self) -> bool:
+        return sum(width**3 for width in self.drawn_widths) <= _MOST_EXACT_WORK
 
     def teacher(self) -> Teacher:
         seed = (self.seed, self.index)
@@ -66,23 +123,37 @@ class Trial:
             num_steps = self.num_steps or size.num_steps
             burn_in = num_steps * 9 // 10
         data_key, key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.index))
-        loss_fn, data = teacher.regression(data_key, size.n)
+        is_exact = self.gradients == "exact"
+        loss_fn, data = teacher.population() if is_exact else teacher.regression(data_key, size.n)
         settings: dict[str, Any] = {
             "sampler": sampler,
             "num_steps": num_steps,
             "burn_in": burn_in,
             "num_chains": self.num_chains,
-            "batch_size": self.batch_size,
+            "nbeta": self.nbeta,
+            "batch_size": None if is_exact else self.batch_size,
             "matmul_precision": self.matmul_precision,
         }
         with quietly():
             params = teacher.layers if layers is None else layers
             return estimate_llc(key, loss_fn, params, data, **settings | overrides)
 
-    def run(self, **overrides: Any) -> Row:
+    def run(self, checkpoints: pathlib.Path | None = None, **overrides: Any) -> Row:
+        """A large teacher saves its chains in the folder `checkpoints`, and resumes from there."""
         teacher, started = self.teacher(), time.perf_counter()
+        if checkpoints and count_weights(teacher.widths) >= _RESUMABLE_FROM:
+            overrides["checkpoint_dir"] = checkpoints
         result = self.estimate(teacher, **overrides)
         return self.describe(teacher, result) | {"seconds": time.perf_counter() - started}
+
+    def exact(self, layers: Layers | None = None, num_sweeps: int = _EXACT_SWEEPS) -> Row:
+        """What the estimate should find, to add to its row. None where that is not reliable."""
+        layers = self.teacher().layers if layers is None else layers
+        with warnings.catch_warnings(action="ignore"):
+            key = jax.random.key(self.index)
+            found = exact_llc(key, layers, nbeta=self.nbeta, num_sweeps=num_sweeps)
+        values = {"exact": float(found.llc), "exact_stderr": float(found.stderr)}
+        return values if found.ok else dict.fromkeys(values)
 
     def describe(self, teacher: Teacher, result: LLCResult) -> Row:
         finite = math.isfinite(result.llc)
@@ -91,6 +162,7 @@ class Trial:
             "widths": list(teacher.widths),
             "layer_ranks": list(teacher.layer_ranks),
             "parameters": sum(layer.size for layer in teacher.layers),
+            "nbeta": self.nbeta,
             "theory": float(teacher.theory),
             "llc": float(result.llc) if finite else None,
             "stderr": float(result.stderr) if math.isfinite(result.stderr) else None,
@@ -101,54 +173,14 @@ class Trial:
         }
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"widths": self.widths and list(self.widths)}
+        """Settings that format version 1 lacked appear only where they are used."""
+        settings = dataclasses.asdict(self) | {"widths": self.widths and list(self.widths)}
+        for name in ("protocol", "gradients"):
+            if settings[name] == getattr(Trial, name):
+                del settings[name]
+        return settings
 
 
-def run_trials(
-    trials: Iterable[Trial], store: pathlib.Path | None, **overrides: Any
-) -> Iterator[Row]:
-    """Each trial's row: from `store` if it is there, otherwise computed and added to it."""
-    rows = read_rows(store) if store is not None and store.exists() else []
-    if store is not None:
-        write_rows(store, rows)  # an unwritable path should fail before the work, not after
-
-    def compute() -> Iterator[Row]:
-        for trial in trials:
-            row = next((row for row in rows if row["trial"] == trial.as_json()), None)
-            if row is None:
-                rows.append(row := trial.run(**overrides))
-                if store is not None:
-                    write_rows(store, rows)
-                if len(rows) % 10 == 0:
-                    jax.clear_caches()  # every teacher has its own shapes, and programs pile up
-            yield row
-
-    return compute()
-
-
-def relative_error(row: Row) -> float:
+def relative_error(row: Row, of: str = "llc", against: str = "theory") -> float:
     """Signed; infinite for a run that diverged."""
-    return math.inf if row["llc"] is None else row["llc"] / row["theory"] - 1
-
-
-def read_rows(path: pathlib.Path) -> list[Row]:
-    try:
-        stored = json.loads(path.read_bytes())
-        version, rows = stored["format_version"], stored["teachers"]
-        if version == FORMAT_VERSION and not all("trial" in row for row in rows):
-            raise KeyError("trial")
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(
-            f"{path} is damaged, or is not a file of DLN results. Move it away or name another."
-        ) from error
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}; this release reads {FORMAT_VERSION}."
-        )
-    return list(rows)
-
-
-def write_rows(path: pathlib.Path, rows: list[Row]) -> None:
-    stored = {"format_version": FORMAT_VERSION, "library_version": VERSION, "teachers": rows}
-    with replace_atomically(path) as file:
-        file.write(json.dumps(stored, indent=1).encode())
+    return math.inf if row[of] is None else row[of] / row[against] - 1

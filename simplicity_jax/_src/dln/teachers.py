@@ -78,6 +78,14 @@ class Teacher:
             return squared_error, _examples(key, product, indices)
         return jax.tree_util.Partial(_error_at_indices, key, product), indices
 
+    def population(self) -> tuple[Callable[..., Array], Float[Array, "1 in out"]]:
+        """As `regression`, for the loss over all inputs. Pass `nbeta` to `estimate_llc`.
+
+        The inputs' covariance gives that loss and its gradient exactly, at the cost of a batch
+        as small as the narrowest width. `data` is one example: the true map.
+        """
+        return population_error, _product(self.layers)[None]
+
 
 def make_teacher(
     seed: int | Sequence[int],
@@ -102,32 +110,58 @@ def make_teacher(
       >>> teacher.theory == sj.dln.learning_coefficient(teacher.widths, teacher.rank)[0]
       True
     """
+    rng = np.random.default_rng(seed)
+    shape, ranks = draw_shape(rng, family, size_class, widths)
+    if family == "deepest":
+        return Teacher(family, shape, ranks, _aligned_layers(rng, shape, ranks[0]))
+    return Teacher(family, shape, ranks, _xavier_layers(rng, shape, ranks))
+
+
+def draw_shape(
+    rng: np.random.Generator, family: str, size_class: str, widths: Sequence[int] | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A teacher's widths and the ranks of its layers."""
     check_choice("family", family, FAMILIES)
     check_choice("size_class", size_class, CLASSES)
     check_size(10, widths=0 if widths is None else len(widths))
-    rng, size = np.random.default_rng(seed), CLASSES[size_class]
+    size = CLASSES[size_class]
     for _ in range(_MAX_DRAWS):
         depth = rng.integers(*size.depths, endpoint=True)
         drawn = rng.integers(*size.widths, depth + 1, endpoint=True).tolist()
         shape = check_widths(drawn if widths is None else widths)
-        check_size(32, weights=sum(a * b for a, b in itertools.pairwise(shape)))
+        check_size(32, weights=count_weights(shape))
         full = [min(pair) for pair in itertools.pairwise(shape)]
         if family == "deepest":
-            rank = int(rng.integers(min(shape), endpoint=True))
-            return Teacher(family, shape, (rank,) * len(full), _aligned_layers(rng, shape, rank))
+            return shape, (int(rng.integers(min(shape), endpoint=True)),) * len(full)
         ranks = tuple(
             int(rng.integers(r, endpoint=True)) if rng.random() < 0.5 else r for r in full
         )
         if family == "paper" or _is_smooth(shape, ranks, full):
-            return Teacher(family, shape, ranks, _xavier_layers(rng, shape, ranks))
+            return shape, ranks
     raise ValueError("No smooth teacher was found for these widths. Use fewer layers.")
 
 
+def count_weights(widths: Sequence[int]) -> int:
+    return sum(a * b for a, b in itertools.pairwise(widths))
+
+
+def population_error(layers: Layers, targets: Float[Array, "1 in out"]) -> Float[Array, " 1"]:
+    # Multiplied outwards from the narrowest width, every partial product stays that narrow.
+    widths = [len(layer) for layer in layers] + [targets.shape[2]]
+    waist = widths.index(min(widths))
+    before = [functools.reduce(lambda a, b: unfused(b @ a), layers[:waist][::-1])] if waist else []
+    after = [functools.reduce(_times, layers[waist:])] if waist < len(layers) else []
+    error = functools.reduce(_times, before + after) - targets
+    return INPUT_RANGE**2 / 3 * jnp.sum(error**2, (1, 2)) / widths[-1]
+
+
 def squared_error(layers: Layers, batch: tuple[Array, Array]) -> Float[Array, " batch"]:
-    outputs, targets = batch
-    for layer in layers:
-        outputs = unfused(outputs @ layer)
-    return jnp.mean((outputs - targets) ** 2, axis=-1)
+    inputs, targets = batch
+    return jnp.mean((functools.reduce(_times, layers, inputs) - targets) ** 2, axis=-1)
+
+
+def _times(left: Array, right: Array) -> Array:
+    return unfused(left @ right)
 
 
 def _is_smooth(widths: Sequence[int], ranks: Sequence[int], full: Sequence[int]) -> bool:

@@ -122,7 +122,7 @@ def read_objective(
     objective, placement = build_objective(loss_fn, params, selection, data, arithmetic, devices)
     if may_shrink and data.indexed:
         first = fill(feed, _draw_some(key, objective.data.replace(source=None))[0])
-        size = objective.survey(first)[0].affordable_batch(data.batch_size)
+        size = objective.survey(first).cost.affordable_batch(data.batch_size)
         smaller = objective.data.replace(batch_size=size + -size % parts)
         objective = objective.replace(data=smaller)
     return objective, placement

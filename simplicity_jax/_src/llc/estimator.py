@@ -19,11 +19,12 @@ from simplicity_jax._src.core.devices import Devices, adopt_callers_mesh, vary_l
 from simplicity_jax._src.core.keys import check_key, derive_keys
 from simplicity_jax._src.llc import arguments
 from simplicity_jax._src.llc.chains.checkpoint import Checkpointer
-from simplicity_jax._src.llc.chains.identity import identify
+from simplicity_jax._src.llc.chains.identity import identify, name_of
 from simplicity_jax._src.llc.chains.layout import choose_layout
 from simplicity_jax._src.llc.chains.loop import Run
 from simplicity_jax._src.llc.chains.moves import Problem
 from simplicity_jax._src.llc.chains.rounds import progress_bar, run_directly, run_traced
+from simplicity_jax._src.llc.chains.sink import Streamed
 from simplicity_jax._src.llc.curvature import count_directions
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import Census, LLCResult
@@ -34,6 +35,7 @@ from simplicity_jax._src.llc.reference import Look, prepare_reference
 from simplicity_jax._src.llc.target import Target
 from simplicity_jax._src.objective.data import open_data
 from simplicity_jax._src.objective.objective import LossFn
+from simplicity_jax._src.objective.weighing import weigh
 from simplicity_jax._src.samplers.adaptive import Adaptive
 from simplicity_jax._src.samplers.base import Sampler
 
@@ -81,8 +83,8 @@ def estimate_llc(
 
     Args:
       key: a JAX random key.
-      loss_fn: `loss_fn(params, batch)` gives one loss per example, or their mean. Pass the same
-        function object at every call, or each call compiles again.
+      loss_fn: `loss_fn(params, batch)` gives one loss per example, their mean, or `weighted`
+        losses. Pass the same function object at every call, or each call compiles again.
       params: a pytree, linen variables or an NNX module. Only trainable weights move.
       data: a pytree of arrays, memory-mapped or not, with one row per example; or, with `n`, a
         pure function from a key to a batch, or an iterable of batches.
@@ -129,6 +131,7 @@ def estimate_llc(
     """
     key, sampler = check_key(key), arguments.read_sampler(sampler)
     watched = arguments.read_observables(observables)
+    sink = observables.sink if isinstance(observables, Streamed) else None
     lengths: Any = num_steps, burn_in, thin, tolerance
     schedule = arguments.read_schedule(num_chains, lengths, watched, sampler)
     num_chains = int(num_chains)
@@ -162,8 +165,9 @@ def estimate_llc(
     batches = arguments.first_batches(batch_key, objective.data, feed, schedule.num_steps)
     # A checkpoint knows the weights as given, whose sizes another device would round otherwise.
     as_given, objective = objective, objective.in_own_units(placement) if is_relative else objective
-    arguments.check_draws(objective, watched, schedule, num_chains)
-    cost, per_example = objective.survey(batches[0])
+    arguments.check_draws(objective, {} if sink else watched, schedule, num_chains)
+    cost, per_example, _ = objective.survey(batches[0])
+    objective = weigh(objective, feed, batches[0])
     layout = choose_layout(objective, cost, placement, execution, num_chains, bool(watched))
     settings = arguments.describe(sampler, objective, schedule, num_chains, is_relative)
 
@@ -180,6 +184,9 @@ def estimate_llc(
             identity = dict.fromkeys(("tolerance", "relative")) | settings | identity
             checkpointer.claim(identity, None if objective.data.whole else control_variates)
             reference = checkpointer.reference(objective.origin)
+        if sink:
+            resumed = bool(checkpointer and checkpointer.resumes)
+            sink.open(schedule, num_chains, name_of(identity) if checkpointer else None, resumed)
         if reference is None:
             share = objective.data.n / (total * objective.data.batch_size)
             directions = 0 if first_order else count_directions(objective, schedule.num_steps)
@@ -194,7 +201,8 @@ def estimate_llc(
             record, stop = run_traced(problem, layout, schedule, num_chains), schedule.num_steps
         else:
             objective.check_finite(reference.finite_loss, reference.finite_gradient)
-            run, enough = Run(problem, layout, schedule, feed), partial(is_enough, facts, schedule)
+            run = Run(problem, layout, schedule, feed, sink)
+            enough = partial(is_enough, facts, schedule)
             record, stop = run_directly(run, num_chains, checkpointer, bar, enough)
     fields: Any = summarize(record, facts, schedule, stop) | {
         "nbeta": target.nbeta,

@@ -44,8 +44,8 @@ class Model(struct.PyTreeNode):
             # Flax's transforms rewrite state that they leave equal, and an RNN draws keys that it
             # does not use. What counts is whether keys reach the output, or inputs the statistics.
             keys = {name: x for name, x in self.fixed.items() if is_key(x)}
-            if _depends(lambda k: self._run(fn, self.fixed | weights | k, args)[0], keys) or (
-                _depends(lambda x: self._run(fn, self.fixed | x[0], x[1])[1], (weights, args))
+            if depends(lambda k: self._run(fn, self.fixed | weights | k, args)[0], keys) or (
+                depends(lambda x: self._run(fn, self.fixed | x[0], x[1])[1], (weights, args))
             ):
                 raise ValueError(_TRAINING_MODE)
         return output
@@ -126,7 +126,7 @@ def _shared(skeleton: Skeleton) -> Skeleton:
     return skeleton
 
 
-def _depends(fn: Callable[[PyTree], PyTree], inputs: PyTree) -> bool:
+def depends(fn: Callable[[PyTree], PyTree], inputs: PyTree) -> bool:
     """Whether any input reaches any output. `vmap` keeps track of that, through any loop."""
     try:
         copies = jax.vmap(lambda _: inputs)(jnp.arange(2))

@@ -12,7 +12,7 @@ import optax
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from simplicity_jax._src.core.checks import check_callable, is_float, widen
+from simplicity_jax._src.core.checks import Scalar, check_callable, is_float, widen
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, plan_placement, vary_like
 from simplicity_jax._src.objective.cost import Cost, count, is_polynomial
@@ -20,8 +20,9 @@ from simplicity_jax._src.objective.data import Batch, Data
 from simplicity_jax._src.objective.leaves import trainable_leaves
 from simplicity_jax._src.objective.model import Model, Weights, split_model
 from simplicity_jax._src.objective.packing import PACKED, Packing, array_means, pack
+from simplicity_jax._src.objective.weighted import Weighted
 
-LossFn = Callable[[Any, Any], ArrayLike]
+LossFn = Callable[[Any, Any], ArrayLike | Weighted]
 Losses = Float[Array, " rows"]  # one per example, or one per microbatch if loss_fn gives a mean
 NON_FINITE_LOSS = (
     "loss_fn is not finite at params. Look for NaN or inf in params and data, and for "
@@ -44,6 +45,12 @@ class Arithmetic(NamedTuple):
         return jax.default_matmul_precision(self.matmul_precision)
 
 
+class Survey(NamedTuple):
+    cost: Cost
+    per_example: bool  # whether each example has its own loss
+    weighted: bool
+
+
 class Objective(struct.PyTreeNode):
     fn: jax.tree_util.Partial
     model: Model  # its weights and masks are packed
@@ -53,6 +60,7 @@ class Objective(struct.PyTreeNode):
     arithmetic: Arithmetic = struct.field(pytree_node=False)
     frozen: tuple[str, ...] = struct.field(pytree_node=False)  # the weights in `model.fixed`
     units: Weights | None = None  # what a position is multiplied by to give the weights
+    mean_weight: Scalar | None = None  # of an example, for a weighted loss; `weigh` finds it
 
     @property
     def origin(self) -> Weights:
@@ -89,7 +97,11 @@ class Objective(struct.PyTreeNode):
         return self.packing.unpack(scaled)
 
     def losses(self, weights: Weights, batch: Batch) -> Losses:
-        return self._in_parts(lambda part: (_losses(self, weights, part[0]), {}), batch, None)[0]
+        return self._in_parts(lambda part: (self._losses(weights, part[0]), {}), batch, None)[0]
+
+    def example_weights(self, weights: Weights, batch: Batch) -> Any:
+        """(batch,) for a weighted loss, and else None."""
+        return _losses(self.replace(mean_weight=None), weights, self.data.examples(batch))[1]
 
     def gradient(
         self, weights: Weights, batch: Batch, shares: Float[Array, " batch"] | None = None
@@ -97,7 +109,7 @@ class Objective(struct.PyTreeNode):
         """The losses, and the gradient of their mean, or of their sum with these `shares`."""
 
         def differentiate(part: tuple[PyTree, Array]) -> tuple[Losses, Weights]:
-            losses, pull_back = jax.vjp(lambda w: _losses(self, w, part[0]), weights)
+            losses, pull_back = jax.vjp(lambda w: self._losses(w, part[0]), weights)
             seeds = part[1].reshape(len(losses), -1).sum(1).astype(losses.dtype)
             return losses, self.model.masked(*pull_back(vary_like(seeds, losses)))
 
@@ -119,10 +131,14 @@ class Objective(struct.PyTreeNode):
         with self.arithmetic.precision():
             return jax.tree.map(jnp.asarray, self.model.call(fn, self.unpack(weights)))
 
-    def survey(self, batch: Batch) -> tuple[Cost, bool]:
-        """The cost of a batch like this one, and whether each of its examples has its own loss."""
-        cost, losses = _survey.eval_shape(self, batch)
-        return cost, losses.shape == (self.data.batch_size,)
+    def survey(self, batch: Batch) -> Survey:
+        """Of a batch like this one."""
+        cost, losses, weights = _survey.eval_shape(self, batch)
+        return Survey(cost, losses.shape == (self.data.batch_size,), weights is not None)
+
+    def _losses(self, weights: Weights, examples: PyTree) -> Losses:
+        losses = _losses(self.replace(mean_weight=None), weights, examples)[0]
+        return losses if self.mean_weight is None else losses / self.mean_weight
 
     def _in_parts(
         self, fn: Callable[[Any], tuple[Losses, Weights]], batch: Batch, shares: Array | None
@@ -140,7 +156,8 @@ class Objective(struct.PyTreeNode):
 
 
 @jax.jit  # so that loss_fn is traced once, however many programs call it
-def _losses(objective: Objective, weights: Weights, examples: PyTree) -> Losses:
+def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
+    """And the examples' weights, if they have any."""
     model, dtype = objective.model, objective.arithmetic.compute_dtype
     size = len(jax.tree.leaves(examples)[0])
     weights = objective.unpack(model.masked(weights, model.weights))
@@ -153,21 +170,26 @@ def _losses(objective: Objective, weights: Weights, examples: PyTree) -> Losses:
         model = model.replace(fixed=fixed)
     with objective.arithmetic.precision():
         losses = model.call(objective.fn, weights, examples)
+    losses, totals = losses.sums() if isinstance(losses, Weighted) else (losses, None)
     if not is_float(losses) or losses.shape[:1] not in ((), (size,)):
         found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", losses)
         raise ValueError(
             f"loss_fn must return one float per example, of shape ({size},), or their mean; "
             f"got {found}."
         )
-    return widen(losses).reshape(size if losses.ndim else 1, -1).mean(1)
+    return widen(losses).reshape(size if losses.ndim else 1, -1).mean(1), totals
 
 
 @jax.jit
-def _survey(objective: Objective, batch: Batch) -> tuple[Cost, Losses]:
+def _survey(objective: Objective, batch: Batch) -> tuple[Cost, Losses, Any]:
     jaxpr = jax.make_jaxpr(objective.losses)(objective.origin, batch).jaxpr
     moves = [i < len(objective.origin) for i in range(len(jaxpr.invars))]
     cost = dataclasses.replace(count(jaxpr), polynomial=is_polynomial(jaxpr, moves))
-    return cost, objective.losses(objective.origin, batch)
+    examples = objective.data.examples(batch)
+    size, parts = len(jax.tree.leaves(examples)[0]), objective.arithmetic.microbatches
+    part = examples if size % parts else jax.tree.map(lambda x: x[: size // parts], examples)
+    totals = _losses(objective.replace(mean_weight=None), objective.origin, part)[1]
+    return cost, objective.losses(objective.origin, batch), totals
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """The plots of results."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +87,26 @@ def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "
     ax.set_yticks(rows, [str(name) for name in results], parse_math=False)
     ax.set(xlabel="LLC", ylim=(len(rows) - 0.4, -0.6))
     _legend(ax)
+    return ax
+
+
+def by_head(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "Axes":
+    """A map of `llc_by_head`, with a row for each layer and a column for each head."""
+    found = [re.fullmatch(r"(?:(.*)/)?head_(\d+)", str(name), re.DOTALL) for name in results]
+    places = [(match[1] or "", int(match[2])) for match in found if match]
+    if not places or len(places) < len(results):
+        raise ValueError('results must come from llc_by_head, with names like "layer/head_0".')
+    ax, layers = _axes(ax), list(dict.fromkeys(layer for layer, _ in places))
+    rows, columns = np.array([(layers.index(layer), head) for layer, head in places]).T
+    grid = np.full((len(layers), columns.max() + 1), np.nan)
+    grid[rows, columns] = [result.llc for result in results.values()]
+    ax.figure.colorbar(ax.imshow(grid, cmap="YlOrRd", aspect="auto"), ax=ax, label="LLC")
+    _mark_faults(ax, columns, rows, np.array([result.ok for result in results.values()]))
+    _mark_regimes(ax, columns, rows, list(map(_regime, results.values())))
+    ax.set_yticks(range(len(layers)), layers, parse_math=False)
+    ax.set(xlabel="head", xticks=range(grid.shape[1]))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15))
     return ax
 
 

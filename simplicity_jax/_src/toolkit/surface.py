@@ -23,6 +23,7 @@ from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.objective import LossFn, Objective, build_objective
 from simplicity_jax._src.objective.passes import fold_over_data
+from simplicity_jax._src.objective.weighing import weigh
 from simplicity_jax._src.samplers.noise import Noise, draw_noise
 
 Tridiagonal = tuple[Float[Array, " step"], Float[Array, " step"]]  # its diagonal, and what is below
@@ -56,7 +57,8 @@ class Surface:
             self.objective = self.objective.in_own_units(placement)
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
-        cost, per_example = self.objective.survey(fill(feed, first))
+        cost, per_example, _ = self.objective.survey(first := fill(feed, first))
+        self.objective = weigh(self.objective, feed, first)
         self._source = _Source(self.objective, feed, per_example, self.traced)
         backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
         self._on_host = backend.loops_are_slow or feed is not None

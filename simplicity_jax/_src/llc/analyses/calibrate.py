@@ -1,6 +1,7 @@
 """The search for settings at which the estimate is a local learning coefficient."""
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -31,7 +32,7 @@ _SHORTEST_PILOT = 60
 _KEEPS_SHARE, _KEEPS_DISTANCE = 0.1, 0.5  # the chains then keep the function well
 _WANTED_ERROR = 0.02
 _MOST_NBETAS = 3
-_CHOSEN_HERE = {"localization", "burn_in", "tolerance", "checkpoint_dir"}
+_CHOSEN_HERE = {"localization", "burn_in", "tolerance"}
 
 
 def calibrate(
@@ -60,7 +61,8 @@ def calibrate(
       relative: whether to look for a `relative` localization. Weights that are all zero get a
         plain one.
       num_steps: the length of an ordinary run. The search costs about three of those.
-      options: for every run, such as `mask`, `devices`, `n` or a `batch_size` to keep.
+      options: for every run, such as `mask`, `devices`, `n` or a `batch_size` to keep. With
+        `checkpoint_dir`, each run has a folder there, and the same call resumes the search.
 
     Example:
       >>> x = jax.random.normal(jax.random.key(0), (1000, 6))
@@ -86,6 +88,9 @@ def calibrate(
 
     def run(model: int, gamma: float, **chosen: Any) -> LLCResult:
         given: Any = options | chosen | {"localization": Relative(gamma) if relative else gamma}
+        if (folder := options.get("checkpoint_dir")) is not None:
+            name = f"model{model}_gamma{gamma}_nbeta{chosen['nbeta']}_steps{chosen['num_steps']}"
+            given["checkpoint_dir"] = f"{os.fspath(folder)}/{name}"
         try:
             result = estimate_llc(key, loss_fn, models[model], data, progress=False, **given)
         except Exception as error:

@@ -2,13 +2,18 @@
 
 import functools
 import math
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from simplicity_jax._src.core.checks import check_size, widen
 from simplicity_jax._src.llc.judging.result import LLCResult
+
+if TYPE_CHECKING:
+    import xarray
 
 
 def influence(
@@ -34,7 +39,7 @@ def influence(
 
     Reference: Kreer et al., arXiv 2509.26544.
     """
-    first, second = jnp.asarray(losses), jnp.asarray(queries)
+    first, second = _as_array(losses), _as_array(queries)
     if min(first.ndim, second.ndim) < 2 or first.shape[:2] != second.shape[:2]:
         raise ValueError(
             "losses and queries must lead with the same (chain, draw) axes, as observables of one "
@@ -64,8 +69,8 @@ def _influence(losses: Array, queries: Array, correlation: bool) -> Array:
 
 
 def susceptibility(
-    component: LLCResult,
-    full: LLCResult,
+    component: "LLCResult | xarray.Dataset",
+    full: "LLCResult | xarray.Dataset",
     *,
     loss: str = "loss",
     probes: str = "probes",
@@ -76,7 +81,7 @@ def susceptibility(
         E_C[f (L - l_x)] - E_C[f] E[L - l_x],    f = L - L(w*)
 
     Args:
-      component: a run whose `mask` is C.
+      component: a run whose `mask` is C, or the store that `lm.record_losses` wrote of one.
       full: a run in which all weights move.
       loss: the name of both runs' scalar observable L.
       probes: the name of both runs' observable l_x, of any shape. The result has that shape.
@@ -84,22 +89,30 @@ def susceptibility(
 
     Reference: Baker et al., arXiv 2504.18274, in the form that devinterp computes.
     """
-    for result in (component, full):
-        if not {loss, probes} <= set(result.observables) or result.observables[loss].ndim != 2:
+
+    def draws(run: Any) -> tuple[Array, Array]:
+        """L, with axes for the probes, and L - l_x."""
+        found = run.observables if isinstance(run, LLCResult) else run
+        if not {loss, probes} <= set(found) or found[loss].ndim != 2:
             raise ValueError(
                 f"Both runs need the observables {loss!r}, the scalar mean loss, and {probes!r}, "
-                f"the loss of each probe; one has {sorted(result.observables)}."
+                f"the loss of each probe; one has {sorted(found)}."
             )
+        if not getattr(run, "attrs", {}).get("complete", True):
+            raise ValueError("The run that writes this store has not finished. Resume it.")
+        mean, each = _as_array(found[loss]), _as_array(found[probes])
+        mean = mean.reshape(*mean.shape, *[1] * (each.ndim - 2))
+        return mean, mean - each
 
-    def per_probe(x: Array) -> Array:
-        return x.reshape(*x.shape, *[1] * (component.observables[probes].ndim - 2))
+    (mean, gap), (_, full_gap) = draws(component), draws(full)
+    if baseline is None:
+        baseline = component.loss if isinstance(component, LLCResult) else component.baseline
+    centred = gap - _mean(full_gap, _finite_chains(full_gap))
+    return _mean((mean - baseline) * centred, _finite_chains(gap))
 
-    def gap(result: LLCResult) -> Array:
-        return per_probe(result.observables[loss]) - result.observables[probes]
 
-    f = per_probe(component.observables[loss] - (component.loss if baseline is None else baseline))
-    centred = gap(component) - _mean(gap(full), _finite_chains(gap(full)))
-    return _mean(f * centred, _finite_chains(gap(component)))
+def _as_array(x: Any) -> Array:
+    return jnp.asarray(np.asarray(x) if hasattr(x, "dims") else x)  # xarray reads lazily
 
 
 def _finite_chains(x: Array) -> Array:

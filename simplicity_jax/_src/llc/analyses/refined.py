@@ -1,11 +1,10 @@
 """The LLC of each layer, and of each attention head."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from flax import traverse_util
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_count
 from simplicity_jax._src.llc.estimator import estimate_llc
@@ -18,6 +17,7 @@ from simplicity_jax._src.objective.leaves import (
     trainable_leaves,
 )
 from simplicity_jax._src.objective.masks import select_weights
+from simplicity_jax._src.objective.objective import LossFn
 
 # Where Flax's attention layers keep the head axis. The output bias belongs to no head.
 _HEAD_AXES = {
@@ -29,7 +29,7 @@ _HEAD_AXES = {
 
 def llc_by_layer(
     key: PRNGKeyArray,
-    loss_fn: Callable[[Any, Any], ArrayLike],
+    loss_fn: LossFn,
     params: Any,
     data: Any,
     *,
@@ -43,6 +43,24 @@ def llc_by_layer(
     Arrays that match the pattern `stacked` hold one layer at each index of their first axis, as
     after `nn.scan` or `nnx.vmap`. The other arguments are those of `estimate_llc`.
     """
+    return _estimate_each(layer_masks(params, depth, stacked), key, loss_fn, params, data, options)
+
+
+def llc_by_head(
+    key: PRNGKeyArray,
+    loss_fn: LossFn,
+    params: Any,
+    data: Any,
+    **options: Any,
+) -> dict[str, LLCResult]:
+    """The LLC with only one attention head moving, for every head, keyed "layer/head_0".
+
+    The arguments are those of `estimate_llc`.
+    """
+    return _estimate_each(head_masks(params), key, loss_fn, params, data, options)
+
+
+def layer_masks(params: Any, depth: int | None, stacked: str | None) -> dict[str, Any]:
     depth = depth if depth is None else check_count("depth", depth)
     leaves, root = trainable_leaves(params), int(is_linen_variables(params))
     layers: dict[str, dict[Path, Any]] = {}
@@ -53,27 +71,15 @@ def llc_by_layer(
         for index in np.ndindex(leaf.value.shape[:1] if name in stacks else ()):
             on = _only(leaf.value.shape, index) if index else True
             layers.setdefault(layer + _suffix(index), {})[leaf.path] = on
-    masks = {layer: _mask(leaves, moving) for layer, moving in layers.items()}
-    return _estimate_each(masks, key, loss_fn, params, data, options)
+    return {layer: _mask(leaves, moving) for layer, moving in layers.items()}
 
 
-def llc_by_head(
-    key: PRNGKeyArray,
-    loss_fn: Callable[[Any, Any], ArrayLike],
-    params: Any,
-    data: Any,
-    **options: Any,
-) -> dict[str, LLCResult]:
-    """The LLC with only one attention head moving, for every head, keyed "layer/head_0".
-
-    The arguments are those of `estimate_llc`.
-    """
-    masks = {
+def head_masks(params: Any) -> dict[str, Any]:
+    return {
         f"{name}/head_{head}".lstrip("/"): attention_head(params, name, head)
         for name, (*_, num_heads) in _attention_layers(params).items()
         for head in range(num_heads)
     }
-    return _estimate_each(masks, key, loss_fn, params, data, options)
 
 
 def attention_head(params: Any, layer: str, head: int) -> dict[Any, Any]:

@@ -1,7 +1,7 @@
 """The estimate over a grid of localization, nbeta and step size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc.estimator import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.localization import Relative, read_localization
+from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.samplers.base import Sampler
 
 Grid = Sequence[float] | ArrayLike
@@ -23,7 +24,7 @@ _MAX_POINTS = 4096
 
 def llc_sensitivity(
     key: PRNGKeyArray,
-    loss_fn: Callable[[Any, Any], ArrayLike],
+    loss_fn: LossFn,
     params: Any,
     data: Any,
     *,

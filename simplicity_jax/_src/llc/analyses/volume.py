@@ -22,8 +22,14 @@ from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.objective.data import Batch, open_data
 from simplicity_jax._src.objective.masks import select_weights
-from simplicity_jax._src.objective.objective import NON_FINITE_LOSS, Objective, build_objective
+from simplicity_jax._src.objective.objective import (
+    NON_FINITE_LOSS,
+    LossFn,
+    Objective,
+    build_objective,
+)
 from simplicity_jax._src.objective.packing import PACKED
+from simplicity_jax._src.objective.weighing import weigh
 
 _MAX_WEIGHTS = 16
 _GROUPS = 8  # independent populations, for the standard error
@@ -58,7 +64,7 @@ class VolumeResult(struct.PyTreeNode):
 
 def volume_llc(
     key: PRNGKeyArray,
-    loss_fn: Callable[[Any, Any], ArrayLike],
+    loss_fn: LossFn,
     params: Any,
     data: PyTree,
     *,
@@ -88,6 +94,7 @@ def volume_llc(
     key = check_key(key)
     whole, _ = open_data(data, None, count_examples("data", data))
     objective, _ = build_objective(loss_fn, params, select_weights(mask, params), whole)
+    objective = weigh(objective, None, Batch())
     size = optax.tree.size(objective.origin)
     if size > _MAX_WEIGHTS:
         raise ValueError(

@@ -45,6 +45,10 @@ class Checkpointer:
                 f"{', '.join(changed)}. Use the same arguments, or a new checkpoint_dir."
             )
 
+    @property
+    def resumes(self) -> bool:
+        return bool(self._header)
+
     def reference(self, origin: Weights) -> Reference | None:
         if not isinstance(self._arrays, dict):
             return None

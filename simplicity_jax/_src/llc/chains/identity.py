@@ -1,5 +1,7 @@
 """What must be unchanged for a checkpoint to continue the same run."""
 
+import hashlib
+import json
 from typing import Any
 
 import jax
@@ -73,3 +75,9 @@ def _probe(
     seen = [objective.observe(observables[name], position) for name in sorted(observables)]
     sizes = [sum(jnp.abs(1.0 * x).sum() for x in jax.tree.leaves(tree)) for tree in seen]
     return jnp.stack([objective.losses(position, batch).mean(), *sizes])
+
+
+def name_of(identity: dict[str, Any]) -> str:
+    """The same for the same run on any device."""
+    exact = {name: value for name, value in identity.items() if name != "probes"}
+    return hashlib.sha256(json.dumps(exact, sort_keys=True).encode()).hexdigest()

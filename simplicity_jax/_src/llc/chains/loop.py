@@ -1,6 +1,8 @@
 """The one loop that runs chains: from the host or compiled, inside or outside the caller's jit."""
 
 import functools
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ from simplicity_jax._src.llc.chains.inspection import PARTS, Inspection
 from simplicity_jax._src.llc.chains.layout import Layout
 from simplicity_jax._src.llc.chains.moves import Log, Problem, Ticket, Walker
 from simplicity_jax._src.llc.chains.schedule import BLOCK, NO_SLOT, Schedule, Segment
+from simplicity_jax._src.llc.chains.sink import Sink
 from simplicity_jax._src.objective.data import Feed
 
 
@@ -48,14 +51,22 @@ class Run:
     The programs that hold the model never see the record, so they serve runs of any length.
     """
 
-    def __init__(self, problem: Problem, layout: Layout, schedule: Schedule, feed: Feed) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        layout: Layout,
+        schedule: Schedule,
+        feed: Feed,
+        sink: Sink | None = None,
+    ) -> None:
         self.problem, self.layout, self.schedule = problem, layout, schedule
+        self._sink, self._recorded = sink, problem.replace(observables={}) if sink else problem
         self._stepper = _Stepper(problem, layout, feed)
 
     def start(self, index: Int[Array | np.ndarray, " chain"], count: int) -> Chains:
         problem, layout = self.problem, self.layout
         walkers = self._stepper.start(index) if layout.stepwise else _start(layout, problem, index)
-        record = _blank_record(layout, self.schedule, problem)
+        record = _blank_record(layout, self.schedule, self._recorded)
         walkers, record = vary_like((walkers, record), problem.key)
         return Chains(index, walkers, record, step=0, count=count)
 
@@ -70,12 +81,24 @@ class Run:
             else:
                 given = layout, self.problem, chains.index, carry[0], page
                 walkers, logs = layout.placement.call(_run_page, *given)
+            if self._sink:
+                logs = [self._hand_on(self._sink, chains, page, log) for log in logs]
             return walkers, _note(layout, carry[1], page, logs)
 
         pages = self.schedule.pages(chains.step, stop, 1 if layout.stepwise else BLOCK, layout.page)
         traced = not layout.stepwise and is_traced(self.problem, chains)
         walkers, record = for_each(run_page, (chains.walkers, chains.record), pages, traced)
         return chains.replace(walkers=walkers, record=record, step=stop)
+
+    def _hand_on(self, sink: Sink, chains: Chains, page: Segment, log: Log) -> Log:
+        slots = np.atleast_1d(page.draw)
+        if log.observables is not None and np.any(slots != NO_SLOT):
+            drawn = jax.device_get(log.observables)
+            drawn = jax.tree.map(lambda x: x[None], drawn) if self.layout.stepwise else drawn
+            for at in itertools.product(np.flatnonzero(slots != NO_SLOT), range(chains.count)):
+                values = jax.tree.map(operator.itemgetter(at), drawn)
+                sink.write(int(chains.index[at[1]]), int(slots[at[0]]), values)
+        return log._replace(observables=None)
 
     def finish(self, chains: Chains) -> Chains:
         assert chains.walkers is not None
@@ -88,7 +111,7 @@ class Run:
         index = np.zeros(self.layout.round_size, np.int32)
         tickets = self._stepper.first_tickets(index)
         walkers = jax.eval_shape(self._stepper.initialise, tickets)
-        record = _blank_record.eval_shape(self.layout, self.schedule, self.problem)
+        record = _blank_record.eval_shape(self.layout, self.schedule, self._recorded)
         running = Chains(index, walkers, record, 0, 0)
         return running, jax.eval_shape(self.finish, running)
 

@@ -1,0 +1,89 @@
+"""Estimate the learning coefficients of deep linear networks, beside Aoyagi's values."""
+
+import argparse
+import pathlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from simplicity_jax._src.cli import flags, report
+from simplicity_jax._src.core.backend import memory_for
+from simplicity_jax._src.core.checks import check_size
+from simplicity_jax._src.dln.store import find_row, read_rows, run_trials
+from simplicity_jax._src.dln.suite import GRADIENTS, PROTOCOLS, SAMPLERS, Trial
+from simplicity_jax._src.dln.teachers import CLASSES, FAMILIES
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, flags.count
+    add("--class", dest="size_class", nargs="+", choices=[*CLASSES, "all"], default=["1k"])
+    add("--family", choices=FAMILIES, default="deepest")
+    add("--teachers", type=count, default=5, help="per class (default: 5)")
+    add("--protocol", choices=PROTOCOLS, default="paper", help="scaled: nbeta follows the widths")
+    add("--gradients", choices=GRADIENTS, default="minibatch", help="exact: from the covariance")
+    add("--sampler", choices=SAMPLERS, default="default")
+    add("--seed", type=flags.seed, default=0)
+    add("--step-size", type=float, help="default: tuned, or the paper's for the other samplers")
+    add("--steps", type=count, help="per chain (default: within the paper's count of gradients)")
+    add("--batch-size", type=count, default=500)
+    add("--chains", type=count, help="default: 1, or one for each of --devices")
+    add("--devices", type=count, help="spread the chains over this many (default: all)")
+    add("--widths", type=count, nargs="+", help="fixed widths, the input first")
+    add(
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="add the exact value at this nbeta (default: where it takes under a minute or so)",
+    )
+    add("--json", type=pathlib.Path, help="store each finished teacher here; a rerun resumes")
+    add("--plot", type=pathlib.Path, help="write estimate against theory to this image")
+    add("--p", dest="plot", type=pathlib.Path, help=argparse.SUPPRESS)  # a released abbreviation
+
+
+def run(arguments: argparse.Namespace) -> None:
+    flags.check_plot(arguments.plot)
+    classes = list(CLASSES) if "all" in arguments.size_class else arguments.size_class
+    check_size(20, teachers=arguments.teachers)
+    chains = arguments.chains or arguments.devices or 1
+    devices = flags.take_devices(arguments.devices)[:chains]
+    trials = [
+        Trial(
+            size_class,
+            arguments.family,
+            arguments.seed,
+            index,
+            arguments.sampler,
+            arguments.step_size,
+            arguments.steps,
+            arguments.batch_size,
+            chains,
+            arguments.widths and tuple(arguments.widths),
+            protocol=arguments.protocol,
+            gradients=arguments.gradients,
+        )
+        for size_class in classes
+        for index in range(arguments.teachers)
+    ]
+    store = arguments.json
+    done = read_rows(store) if store and store.exists() else []
+    _check_memory([trial for trial in trials if not find_row(done, trial)], devices)
+    spread = devices if len(devices) > 1 else None
+    pending = run_trials(trials, store, arguments.exact, devices=spread)
+    print(report.HEADER, flush=True)
+    rows = []
+    for row in pending:
+        rows.append(row)
+        print(report.format_row(row), flush=True)
+    print(report.format_summary(rows))
+    if arguments.plot:
+        report.save_plot(rows, arguments.plot)
+
+
+def _check_memory(trials: Sequence[Trial], devices: Sequence[Any]) -> None:
+    available = memory_for(devices)
+    for name in dict.fromkeys(trial.size_class for trial in trials):
+        needed = max(trial.memory for trial in trials if trial.size_class == name)
+        cost = f"The {name} class needs about {needed / 1e9:.1f} GB"
+        cost += f" of {available / 1e9:.1f} GB per device."
+        if needed > available:
+            raise ValueError(f"{cost} Choose a smaller --class, --widths or --batch-size.")
+        print(cost, file=sys.stderr)

@@ -1,0 +1,185 @@
+"""One decoder for every family, scanned over its layers."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from simplicity_jax._src.core.checks import widen
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.lm.architecture import ACTIVATIONS, Architecture
+from simplicity_jax._src.objective.weighted import Weighted, weighted
+
+PADDING = -1
+_MOST_LOGITS = 2**25  # held at once
+Tokens = Int[ArrayLike, "sequence position"]
+Stream = Float[Array, "sequence position width"]
+Presence = Float[Array, "sequence position"]  # 1 at a token and 0 at padding
+Layer = dict[str, Any]
+
+
+class Decoder(struct.PyTreeNode):
+    """A pytree of weights. Those of `blocks` lead with the layer, and are laid out as in Flax."""
+
+    embedding: Float[Array, "token width"]
+    positions: Float[Array, "position width"] | None
+    blocks: Layer
+    final_norm: Layer
+    unembedding: Float[Array, "token width"] | None
+    architecture: Architecture = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        shape, size = self.architecture, sum(map(np.size, jax.tree.leaves(self)))
+        return (
+            f"Decoder({shape.family}, {shape.num_layers} layers of {shape.num_heads} heads, "
+            f"width {shape.width}, {size:,} weights)"
+        )
+
+
+def token_losses(model: Decoder, tokens: Tokens) -> Float[Array, "sequence position-1"]:
+    """The cross-entropy of each token but the first, given those before it; NaN at padding.
+
+    Padding is -1, and may stand anywhere. Logits are made for a few hundred tokens at a time.
+    """
+    return _token_losses(model, check_tokens(model.architecture, tokens))
+
+
+def loss(model: Decoder, tokens: Tokens) -> Weighted:
+    """The `loss_fn` of a language model: the mean of `token_losses` over the real tokens."""
+    tokens = check_tokens(model.architecture, tokens)
+    return weighted(_token_losses(model, tokens), is_predicted(tokens))
+
+
+def embed(model: Decoder, tokens: Tokens) -> tuple[Stream, Presence]:
+    """An `embed_fn` for `effective_degree`, whose `apply_fn` is then `next_logits`.
+
+    Sequences are aligned at their ends. Along a path, a token that only one has fades in.
+    """
+    tokens = check_tokens(model.architecture, tokens)
+    order = jnp.argsort(tokens != PADDING, axis=1, stable=True)
+    return _embed(model, jnp.take_along_axis(tokens, order, axis=1))
+
+
+def next_logits(
+    model: Decoder, embedded: tuple[Stream, Presence]
+) -> Float[Array, "sequence token"]:
+    """The logits of the token that would follow each sequence, from what `embed` gives."""
+    return _logits(model, _transform(model, *embedded)[:, -1])
+
+
+def is_predicted(tokens: Any) -> Any:
+    """Which of the tokens after the first are real, and follow a real one."""
+    return (tokens[:, :-1] != PADDING) & (tokens[:, 1:] != PADDING)
+
+
+def check_tokens(shape: Architecture, given: Tokens) -> Any:
+    tokens: Any = given if isinstance(given, jax.Array) else np.asarray(given)
+    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise TypeError(
+            f"tokens must be integers of shape (sequence, position); got {tokens.dtype}"
+            f"{list(tokens.shape)}. sj.lm.sequences makes them."
+        )
+    if not 2 <= tokens.shape[1] <= shape.max_length:
+        raise ValueError(
+            f"Sequences must hold 2 to {shape.max_length} tokens; these hold {tokens.shape[1]}."
+        )
+    if not is_traced(tokens) and tokens.size:
+        low, high = int(tokens.min()), int(tokens.max())
+        if low < PADDING or high >= shape.vocabulary:
+            raise ValueError(
+                f"tokens run from {low} to {high}, but the model has {shape.vocabulary} and "
+                f"padding is {PADDING}. Use the model's own tokenizer."
+            )
+    return tokens.astype(np.int32)
+
+
+@jax.jit
+def _token_losses(model: Decoder, tokens: Array) -> Array:
+    stream, targets = _transform(model, *_embed(model, tokens[:, :-1])), tokens[:, 1:]
+
+    def cross_entropy(row: tuple[Array, Array]) -> Array:
+        logits = widen(_logits(model, row[0]))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, row[1])
+
+    rows = stream.reshape(targets.size, -1), jnp.maximum(targets, 0).ravel()
+    if (most := max(_MOST_LOGITS // model.architecture.vocabulary, 1)) >= targets.size:
+        losses = cross_entropy(rows)
+    else:  # the gradient makes each part's logits again
+        losses = jax.lax.map(jax.checkpoint(cross_entropy), rows, batch_size=most)
+    # Under jit, a token that the model lacks can only show as NaN.
+    return jnp.where(is_predicted(tokens) & (targets >= 0), losses.reshape(targets.shape), jnp.nan)
+
+
+def _embed(model: Decoder, tokens: Array) -> tuple[Stream, Presence]:
+    real = tokens != PADDING
+    stream = model.embedding.at[tokens * real].get(mode="fill", wrap_negative_indices=False)
+    if model.positions is not None:
+        stream += model.positions[jnp.maximum(real.cumsum(1) - 1, 0)]
+    return stream, real.astype(jnp.float32)
+
+
+def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
+    shape = model.architecture
+    angles = (presence.cumsum(1) - 1)[..., None, None] * jnp.array(shape.frequencies, jnp.float32)
+    # A key counts in proportion to its presence. Finite, so that padding can attend to padding.
+    bias = jnp.where(presence > 0, jnp.log(jnp.maximum(presence, 1e-30)), -1e30)
+    causal = np.tri(stream.shape[1], dtype=bool)
+    attend = functools.partial(
+        _attention, jnp.where(causal, bias[:, None, None, None], -jnp.inf), angles
+    )
+
+    def block(stream: Stream, layer: Layer) -> tuple[Stream, None]:
+        attended = stream + attend(
+            layer["attention"], _norm(shape, layer["attention_norm"], stream)
+        )
+        seen = _norm(shape, layer["mlp_norm"], stream if shape.parallel else attended)
+        return attended + _mlp(shape, layer["mlp"], seen), None
+
+    return _norm(shape, model.final_norm, jax.lax.scan(block, stream, model.blocks)[0])
+
+
+def _attention(bias: Array, angles: Array, layer: Layer, stream: Stream) -> Stream:
+    query, key, value = (_dense(layer[name], stream) for name in ("query", "key", "value"))
+    query, key = _rotate(query, angles) * query.shape[-1] ** -0.5, _rotate(key, angles)
+    grouped = query.reshape(*key.shape[:3], -1, key.shape[3])
+    scores = widen(jnp.einsum("bqgnd,bkgd->bgnqk", grouped, key)) + bias
+    mixed = jnp.einsum("bgnqk,bkgd->bqgnd", jax.nn.softmax(scores).astype(value.dtype), value)
+    return _dense(layer["out"], mixed.reshape(query.shape))
+
+
+def _rotate(x: Float[Array, "sequence position head size"], angles: Array) -> Array:
+    if not (half := angles.shape[-1]):
+        return x
+    first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _mlp(shape: Architecture, layer: Layer, stream: Stream) -> Stream:
+    activate, hidden = ACTIVATIONS[shape.activation], _dense(layer["up"], stream)
+    gated = (
+        activate(_dense(layer["gate"], stream)) * hidden if "gate" in layer else activate(hidden)
+    )
+    return _dense(layer["down"], gated)
+
+
+def _dense(layer: Layer, x: Float[Array, "sequence position ..."]) -> Array:
+    y = jnp.tensordot(x, layer["kernel"], x.ndim - 2)
+    return y + layer["bias"] if "bias" in layer else y
+
+
+def _norm(shape: Architecture, layer: Layer, stream: Stream) -> Stream:
+    x = widen(stream)
+    x = x if shape.llama_like else x - x.mean(-1, keepdims=True)
+    x *= jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + shape.epsilon)
+    y = x.astype(stream.dtype) * layer["scale"]
+    return y + layer["bias"] if "bias" in layer else y
+
+
+def _logits(model: Decoder, stream: Float[Array, "... width"]) -> Float[Array, "... token"]:
+    return jnp.inner(stream, model.embedding if model.unembedding is None else model.unembedding)

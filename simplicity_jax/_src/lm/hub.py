@@ -1,0 +1,55 @@
+"""The files of a model, from a folder or from the Hugging Face hub."""
+
+import importlib
+import json
+import os
+import pathlib
+from types import ModuleType
+from typing import Any
+
+Source = str | os.PathLike[str]
+
+
+def optional(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'Language models need {name}. In a clone: pip install ".[lm]"', name=name
+        ) from error
+
+
+def fetch(source: Source, revision: str | None, name: str) -> pathlib.Path:
+    """Raises `FileNotFoundError` where the model has no such file."""
+    if (folder := pathlib.Path(source).expanduser()).is_dir():
+        if revision is not None:
+            raise ValueError(f"revision applies to a name on the hub, and {source} is a folder.")
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"The folder {source} holds no {name}.")
+        return folder / name
+    hub = optional("huggingface_hub")
+    try:
+        return pathlib.Path(hub.hf_hub_download(str(source), name, revision=revision))
+    except (hub.errors.HFValidationError, hub.errors.EntryNotFoundError, OSError) as error:
+        where = f"{source}" + (f" at revision {revision}" if revision else "")
+        raise FileNotFoundError(
+            f"{where} is no folder, and the hub did not give its {name}: {error}"
+        ) from error
+
+
+def read_json(path: pathlib.Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+
+
+def load_tokenizer(source: Source, revision: str | None) -> Any:
+    path, tokenizers = fetch(source, revision, "tokenizer.json"), optional("tokenizers")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # the only kind that it raises
+        raise ValueError(f"{path} is not a tokenizer: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

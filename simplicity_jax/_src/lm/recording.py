@@ -1,0 +1,148 @@
+"""The loss of each token along the chains, written to Zarr as it comes."""
+
+import os
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from simplicity_jax._src.core.checkpoints import fingerprint
+from simplicity_jax._src.core.checks import Scalar
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.files import VERSION
+from simplicity_jax._src.llc.chains.schedule import Schedule
+from simplicity_jax._src.llc.chains.sink import Streamed
+from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.lm.decoder import (
+    PADDING,
+    Decoder,
+    Tokens,
+    check_tokens,
+    is_predicted,
+    loss,
+    token_losses,
+)
+from simplicity_jax._src.lm.hub import Source, load_tokenizer, optional
+
+FORMAT_VERSION = 1
+_TOKENS_AT_ONCE = 2048
+_AXES = {"probes": ("chain", "draw", "sequence", "position"), "loss": ("chain", "draw")}
+
+
+def record_losses(
+    key: PRNGKeyArray,
+    model: Decoder,
+    tokens: Tokens,
+    path: str | os.PathLike[str],
+    *,
+    probes: Tokens,
+    tokenizer: Source,
+    revision: str | None = None,
+    **options: Any,
+) -> LLCResult:
+    """`estimate_llc` on `tokens`, with the draws written to a Zarr store and none kept in memory.
+
+    `xarray.open_zarr(path)` then has `probes`, the loss of each token of those sequences along
+    (chain, draw, sequence, position), labelled by `token` and 0 at padding; and `loss`, the mean
+    on as many sequences of `tokens`. `influence` and `susceptibility` take them as they are.
+
+    Args:
+      key, model, tokens: the `key`, `params` and `data` of `estimate_llc`.
+      path: a new folder. With `checkpoint_dir`, the same call goes on with the store that it began.
+      probes: sequences, as from `sequences`.
+      tokenizer, revision: the name or folder of the model whose tokens label the store.
+      options: of `estimate_llc`, such as `mask` and `thin`.
+    """
+    if clash := {"observables", "tolerance"} & options.keys():
+        raise ValueError(f"{clash.pop()} does not apply to record_losses.")
+    if is_traced(key, model, tokens) or jax.process_count() > 1:
+        raise ValueError("record_losses writes as it runs. Call it outside jit, in one process.")
+    tokens, probes = (check_tokens(model.architecture, x) for x in (tokens, probes))
+    if not is_predicted(probes).any():
+        raise ValueError("probes is empty. Pass at least one sequence.")
+    count = min(len(probes), len(tokens))
+    sample = tokens[np.arange(count) * len(tokens) // count]
+    store = _Store(path, np.asarray(probes), load_tokenizer(tokenizer, revision))
+    watched = {"probes": Partial(_losses, probes), "loss": Partial(_mean_loss, sample)}
+    result = estimate_llc(key, loss, model, tokens, observables=Streamed(watched, store), **options)
+    with jax.default_matmul_precision(result.settings["matmul_precision"]):
+        store.close(result, float(_mean_loss(sample, model)))
+    return result
+
+
+def _losses(tokens: Any, model: Decoder) -> Float[Array, "sequence position-1"]:
+    parts = -(-tokens.size // max(_TOKENS_AT_ONCE, tokens.shape[1]))
+    rows = np.arange(len(tokens) + -len(tokens) % parts).reshape(parts, -1) % len(tokens)
+    losses = jax.lax.map(Partial(token_losses, model), tokens[rows])
+    return jnp.where(is_predicted(tokens), jnp.concatenate(losses)[: len(tokens)], 0)
+
+
+def _mean_loss(tokens: Any, model: Decoder) -> Scalar:
+    return _losses(tokens, model).sum() / is_predicted(tokens).sum()
+
+
+class _Store:
+    def __init__(self, path: str | os.PathLike[str], probes: np.ndarray, tokenizer: Any) -> None:
+        self._path, self._zarr = pathlib.Path(path).expanduser(), optional("zarr")
+        self._probes, self._tokenizer = probes, tokenizer
+
+    def open(self, schedule: Schedule, num_chains: int, run: str | None, resumed: bool) -> None:
+        run = run and run + fingerprint(self._probes)
+        if run and (self._path / ".zattrs").exists():
+            self._group = self._zarr.open_group(self._path, mode="r+", use_consolidated=False)
+            if self._group.attrs.get("run") == run:
+                return
+        if self._path.exists() and (self._path.is_file() or any(self._path.iterdir())):
+            raise FileExistsError(f"{self._path} exists, and is not this run's. Name a new path.")
+        if resumed:
+            raise FileNotFoundError(
+                f"The checkpoint's earlier draws are not in {self._path}. Name the store that it "
+                "began, or a new checkpoint_dir."
+            )
+        self._create(schedule, num_chains, run)
+
+    def write(self, chain: int, draw: int, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._group[name][chain, draw] = value
+
+    def close(self, result: LLCResult, baseline: float) -> None:
+        for chain in np.flatnonzero(np.isnan(result.per_chain)).tolist():
+            for draw in range(self._group["loss"].shape[1]):
+                self.write(chain, draw, dict.fromkeys(_AXES, np.nan))
+        numbers = {name: float(getattr(result, name)) for name in ("nbeta", "localization")}
+        numbers |= {"llc": float(result.llc), "stderr": float(result.stderr), "baseline": baseline}
+        verdict = {"complete": 1, "ok": int(result.ok), "message": result.message}
+        self._group.attrs.update(dict(result.settings) | numbers | verdict)
+        self._zarr.consolidate_metadata(self._path)
+
+    def _create(self, schedule: Schedule, num_chains: int, run: str | None) -> None:
+        import xarray  # slow to import
+
+        ids, steps = self._probes[:, 1:], np.array(schedule.draw_steps)
+        decode = self._tokenizer.decode
+        labels = {i: decode([i], False) for i in np.unique(ids[ids != PADDING]).tolist()}
+        texts = np.array([[labels.get(i, "") for i in row] for row in ids.tolist()], object)
+        axes = {"chain": np.arange(num_chains), "draw": np.arange(len(steps))}
+        axes |= {"sequence": np.arange(len(ids)), "position": np.arange(ids.shape[1]) + 1}
+        where = ("sequence", "position")
+        labelled = {"step": ("draw", steps), "token": (where, texts), "token_id": (where, ids)}
+        attributes = {"format_version": FORMAT_VERSION, "library_version": VERSION}
+        empty = xarray.Dataset({}, axes | labelled, attributes | {"run": run or "", "complete": 0})
+        empty.to_zarr(self._path, mode="w", zarr_format=2)
+        self._group = self._zarr.open_group(self._path, mode="r+", use_consolidated=False)
+        for name, dimensions in _AXES.items():
+            shape = tuple(len(axes[axis]) for axis in dimensions)
+            self._group.create_array(
+                name,
+                shape=shape,
+                chunks=(1, 1 if shape[2:] else 2**10, *shape[2:]),
+                dtype="float32",
+                fill_value=np.nan,
+                attributes={"_ARRAY_DIMENSIONS": dimensions},
+            )
+        self._zarr.consolidate_metadata(self._path)

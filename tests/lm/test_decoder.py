@@ -1,0 +1,152 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from problems import KEY
+from safetensors.numpy import load_file, save_file
+
+import simplicity_jax as sj
+from simplicity_jax._src.lm import decoder
+
+RECORDED = json.loads(tiny.RECORDED.read_text())
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_losses_equal_those_of_transformers(case, tmp_path):
+    losses = sj.lm.token_losses(sj.lm.load(tiny.write(tmp_path, case)), tiny.TOKENS)
+    np.testing.assert_allclose(losses, RECORDED[case]["losses"], atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
+def test_shards_of_any_float_type_and_old_names(dtype, tmp_path):
+    expected = jax.tree.map(lambda x: np.asarray(x).astype(dtype), sj.lm.load(tiny.write(tmp_path)))
+    arrays = load_file(tmp_path / "model.safetensors") | {"h.0.attn.bias": np.tri(4)}
+    (tmp_path / "model.safetensors").unlink()
+    arrays = {name.removeprefix("transformer."): x.astype(dtype) for name, x in arrays.items()}
+    shards = {name: f"part{i % 2}.safetensors" for i, name in enumerate(arrays)}
+    for shard in set(shards.values()):
+        save_file({k: x for k, x in arrays.items() if shards[k] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for found, wanted in zip(*map(jax.tree.leaves, (sj.lm.load(tmp_path), expected)), strict=True):
+        np.testing.assert_array_equal(found, wanted.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "field", "value"),
+    [
+        ("gpt2", "model_type", "mistral"),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "activation_function", "mish"),
+        ("gpt2", "auto_map", {"AutoModel": "own.Model"}),
+        ("gpt2", "n_head", 0),
+        ("gpt2-untied", "tie_word_embeddings", True),
+        ("llama", "rope_scaling", {"rope_type": "yarn", "factor": 2}),
+        ("llama", "quantization_config", {"bits": 4}),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "hidden_size", None),
+        ("qwen2", "use_sliding_window", True),
+        ("qwen2", "layer_types", ["sliding_attention"] * 2),
+    ],
+)
+def test_a_field_that_is_not_implemented_is_refused_by_name(case, field, value, tmp_path):
+    with pytest.raises(ValueError, match=field):
+        sj.lm.load(tiny.write(tmp_path, case, **{field: value}))
+
+
+def test_files_that_do_not_fit_are_refused(tmp_path):
+    for changes, message in (
+        ({"change": lambda arrays: arrays | {"score.weight": np.ones(3)}}, "score.weight"),
+        ({"change": lambda arrays: {k: x.astype(np.int8) for k, x in arrays.items()}}, "is I8"),
+        ({"n_layer": 3}, "lack the tensor h.2"),
+        ({"n_layer": 1}, "no use for.*h.1"),
+        ({"n_positions": 9}, "wpe.weight is F32"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            sj.lm.load(tiny.write(tmp_path, **changes))
+    with pytest.raises(ValueError, match="is a folder"):
+        sj.lm.load(tmp_path, revision="step1")
+    (tmp_path / "model.safetensors").write_bytes(b"short")
+    with pytest.raises(ValueError, match="damaged"):
+        sj.lm.load(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="pickle"):
+        sj.lm.load(tmp_path)
+
+
+def test_a_name_and_revision_go_to_the_hub(tmp_path, monkeypatch):
+    def download(name, file, revision):
+        return tmp_path / name / revision / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    tiny.write(tmp_path / "lab/model/step8", "neox")
+    assert "gpt_neox, 2 layers of 2 heads" in repr(sj.lm.load("lab/model", revision="step8"))
+
+
+@pytest.mark.parametrize("case", ["gpt2", "llama"])
+def test_padding_changes_no_real_token(case, tmp_path):
+    model, row = sj.lm.load(tiny.write(tmp_path, case)), tiny.TOKENS[0, :6]
+    padded = np.array([np.pad(row, ends, constant_values=-1) for ends in ((0, 3), (2, 1))])
+    losses, wanted = np.array(sj.lm.token_losses(model, padded)), RECORDED[case]["losses"][0][:5]
+    np.testing.assert_allclose(losses[np.isfinite(losses)], 2 * wanted, atol=1e-4)
+    assert sj.lm.loss(model, padded).mean() == pytest.approx(np.mean(wanted), abs=1e-4)
+    last = jax.jit(lambda m, x: jax.nn.log_softmax(sj.lm.next_logits(m, sj.lm.embed(m, x))))
+    following = -last(model, padded)[:, tiny.TOKENS[0, 6]]
+    np.testing.assert_allclose(following, RECORDED[case]["losses"][0][5], atol=1e-4)
+
+
+def test_logits_in_parts_give_the_same_gradient(tmp_path, monkeypatch):
+    model = sj.lm.load(tiny.write(tmp_path))
+    tokens = np.where(np.arange(9) < [[9], [4]], tiny.TOKENS, -1)
+
+    def gradient():
+        decoder._token_losses.clear_cache()
+        traced = jax.jit(jax.grad(lambda model: sj.lm.loss(model, tokens).mean())).trace(model)
+        return "16,256]" in str(traced.jaxpr), traced.lower().compile()(model).embedding
+
+    whole = gradient()
+    monkeypatch.setattr(decoder, "_MOST_LOGITS", 5 * 256)
+    in_parts = gradient()
+    decoder._token_losses.clear_cache()
+    assert whole[0] and not in_parts[0] and np.isfinite(whole[1]).all()
+    np.testing.assert_allclose(in_parts[1], whole[1], atol=1e-5)
+
+
+def test_bad_tokens(tmp_path):
+    model = sj.lm.load(tiny.write(tmp_path))
+    for tokens, message in (
+        ([[1, 256]], "own tokenizer"),
+        (np.ones((1, 65), int), "2 to 64"),
+        ([1, 2], "of shape"),
+        ([[1.0, 2.0]], "integers"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            sj.lm.token_losses(model, tokens)
+    unknown = np.array([[1, 256], [256, 1], [1, -100], [-100, 1]])
+    assert np.isnan(jax.jit(sj.lm.token_losses)(model, unknown)).all()
+
+
+def test_a_head_of_a_group_takes_its_keys_and_values(tmp_path):
+    model = sj.lm.load(tiny.write(tmp_path, "qwen2"))
+    mask = sj.attention_head(model, "blocks/attention[1]", 2)["blocks"]["attention"]
+    for name, axes, place in (("query", (1, 3), 2), ("value", (1, 3), 1), ("out", (2, 3), 2)):
+        assert np.argwhere(mask[name]["kernel"].any(axes)).tolist() == [[1, place]]
+
+
+@pytest.mark.filterwarnings("ignore:The top quarter")
+def test_degree_between_embeddings(tmp_path):
+    model = sj.lm.load(tiny.write(tmp_path, "llama"))
+    tokens = np.where(np.arange(9) < [[9], [6]], tiny.TOKENS, -1)
+    settings = {"nodes": "chebyshev", "num_nodes": 24, "max_degree": 7, "embed_fn": sj.lm.embed}
+    found = sj.effective_degree(KEY, sj.lm.next_logits, model, tokens, num_paths=2, **settings)
+
+    @jax.jit
+    def logits(a):
+        ends = sj.lm.embed(model, tokens)
+        return sj.lm.next_logits(model, [jnp.tensordot(jnp.c_[a, 1 - a], x, 1) for x in ends])
+
+    x = np.polynomial.chebyshev.chebpts1(24)
+    sizes = np.abs(np.polynomial.chebyshev.chebfit(x, logits((x + 1) / 2), 7))
+    assert found.ed == pytest.approx(np.arange(8) @ sizes.mean(1), rel=1e-3)
