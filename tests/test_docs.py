@@ -33,6 +33,8 @@ def test_readme(capsys):
     assert len(results) == 5 and all(r.regime == sj.Regime.LOCAL for r in results)
     assert all(r.llc > 10 * r.stderr > 0 for r in results)
     assert re.search("ok=True, regime=LOCAL.*\nEDResult.*ok=True", capsys.readouterr().out)
+    assert len(set(page["results"].llc.tolist())) == jax.local_device_count()
+    assert page["results"].llc.mean() == pytest.approx(float(page["teacher"].theory), rel=0.05)
 
 
 def test_effective_degree_page():
@@ -60,12 +62,8 @@ def test_choosing_gamma():
     assert (np.diff(grid.llc, axis=0) < 0).all() and (np.diff(grid.llc, axis=1) > 0).all()
 
 
-def test_pmap_recipe():
-    page = run_page("docs/guide/scale.md")
-    assert page["results"].llc.shape == (jax.local_device_count(),)
-    assert page["llc"] == pytest.approx(5, rel=0.1) and page["spread"].llc == pytest.approx(
-        5, rel=0.1
-    )
+def test_scale_page():
+    assert run_page("docs/guide/scale.md")["spread"].llc == pytest.approx(5, rel=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:This LLC is not reliable")

@@ -95,12 +95,14 @@ def time_penalty(
         return jax.nn.softmax(model.apply(params, x))  # type: ignore[arg-type]
 
     @functools.partial(jax.jit, static_argnums=0)
-    def step(penalized: bool, state: State, key: Array, x: Array, labels: Array) -> State:
+    def step(term: str, state: State, key: Array, x: Array, labels: Array) -> State:
         def loss_fn(params: PyTree) -> Array:
             logits = model.apply(params, x)
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-            if penalized:
+            if term == "penalty":
                 loss += degree_penalty(key, probabilities, params, x, labels=labels)
+            elif term == "passes":  # two nodes on each of batch / 2 paths reach the model
+                loss += (probabilities(params, x[::-1] / 2) ** 2).mean()
             return loss
 
         return descend(optimizer, state, jax.grad(loss_fn)(state.params))
@@ -112,13 +114,14 @@ def time_penalty(
         inputs[:TRAINING_BATCH],
         labels,
     )
-    runs = [functools.partial(step, penalized, *arguments) for penalized in (False, True)]
+    runs = [functools.partial(step, term, *arguments) for term in ("", "passes", "penalty")]
     in_turns(runs, 2, clock)
-    plain, penalized = in_turns(runs, 10 * repeats, clock)
+    plain, floor, penalized = in_turns(runs, 10 * repeats, clock)
     return {
         "plain_step_ms": 1e3 * plain,
         "penalty_step_ms": 1e3 * penalized,
         "penalty_ratio": penalized / plain,
+        "passes_ratio": penalized / floor,
     }
 
 
@@ -140,6 +143,7 @@ def tables(results: Results) -> dict[str, Table]:
         "Peak, GB": "{process_peak_gb:.2f}",
         "Plain step, ms": "{plain_step_ms:.1f}",
         "With the penalty": "{penalty_ratio:.2f}x",
+        "Against its own passes": "{passes_ratio:.2f}x",
     }
     rows = (
         [name, *(cell.format(**row) for cell in columns.values())]
@@ -161,7 +165,7 @@ def main(argv: Sequence[str]) -> None:
     paths, flag = 2 if arguments.dry_run else arguments.paths, " --cpu-time" * arguments.cpu_time
     settings, rows = (paths, arguments.repeats, arguments.cpu_time), {}
     for name in arguments.models or MODELS:
-        stem = f"{name}-{paths}{'-cpu-time' * arguments.cpu_time}"
+        stem = f"{name}-with-passes-{paths}{'-cpu-time' * arguments.cpu_time}"
         rows[name] = store.once(stem, in_new_process, measure, name, *settings)
         print(name, *(f"{field}={value:.3g}" for field, value in rows[name].items()), flush=True)
     recorded = command(f"degree-speed --paths {paths}{flag}", arguments, "models")

@@ -20,6 +20,7 @@ from simplicity_jax._src.dln.suite import Row, Trial, relative_error
 # Class to the number of teachers, and of steps.
 EXACT_GRADIENTS = {"1k": (20, 40_000), "10k": (20, 24_000), "100k": (10, 6000), "1M": (5, 3000)}
 MINIBATCHES = {"1k": (20, 8000), "10k": (20, 8000), "100k": (5, 4000)}
+MISS, LONGER = 0.05, 8
 # A step costs the number of weights times the narrowest width. Each has three widths so alike that
 # its coefficient depends on the rank, and is below that of a regular model of the same map.
 CHOSEN_WIDTHS = [
@@ -59,6 +60,11 @@ def measure(store: Store, trial: Trial) -> Row:
     return row
 
 
+def measure_again(store: Store, trial: Trial) -> Row:
+    """A longer run shows whether a miss is slow mixing."""
+    return measure(store, dataclasses.replace(trial, num_steps=LONGER * (trial.num_steps or 0)))
+
+
 def gradients_of(row: Row) -> str:
     return str(row["trial"].get("gradients", "minibatch"))
 
@@ -95,8 +101,19 @@ def tables(results: Results) -> dict[str, Table]:
         for row in rows
         if row["trial"]["size_class"].endswith("M")
     )
+    misses = (
+        [
+            ", ".join(map(str, runs[0]["widths"])),
+            min(runs[0]["layer_ranks"]),
+            f"{relative_error(runs[0], 'exact'):+.1%}" if runs[0].get("exact") else "",
+            *(f"{relative_error(run):+.1%}, {run['status']}" for run in runs),
+        ]
+        for runs in results["misses"]
+    )
+    columns = ["Widths", "Rank", "The protocol's error", "Error"]
     return {
         "ladder": Table(header, [summary(*key, list(group)) for key, group in groups]),
+        "ladder-misses": Table([*columns, f"With {LONGER} times the steps"], misses),
         "ladder-largest": Table(
             ["Weights", "Widths", "Rank", "Aoyagi", "Estimate", "Error", "Status"], largest
         ),
@@ -108,7 +125,8 @@ def plot(results: Results, path: Path) -> None:
 
 
 def trim(results: Results) -> Results:
-    return results | {"teachers": [*map(short, results["teachers"])]}
+    misses = [[*map(short, runs)] for runs in results["misses"]]
+    return results | {"teachers": [*map(short, results["teachers"])], "misses": misses}
 
 
 REPORTS = [Report("ladder", tables, plot, trim)]
@@ -121,7 +139,15 @@ def main(argv: Sequence[str]) -> None:
     arguments = parser.parse_args(argv)
     store = Store(arguments.out / "ladder")
     chosen = [trial for trial in trials(arguments.seed) if trial.size_class in arguments.classes]
-    found = {"teachers": [measure(store, trial) for trial in chosen]}
+    rows = [measure(store, trial) for trial in chosen]
+    misses = [
+        [row, measure_again(store, trial)]
+        for trial, row in zip(chosen, rows, strict=True)
+        if abs(relative_error(row)) > MISS
+        and trial.gradients == "exact"
+        and trial.size_class.endswith("k")
+    ]
+    found = {"teachers": rows, "misses": misses}
     command = f"ladder --seed {arguments.seed}"
     command += "" if arguments.classes == names else f" --classes {' '.join(arguments.classes)}"
     finish(REPORTS[0], store, command, found, arguments.publish)

@@ -24,7 +24,7 @@ from benchmarks.speed.processes import in_new_process
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 # devinterp takes whole epochs here, so that its batches' own errors cancel, as ours always do.
 SEQUENCES, LENGTH, BATCH_SIZE = 64, 65, 8
-CHAINS, STEPS, BURN_IN = 4, 32, 16
+CHAINS, STEPS, BURN_IN = 4, 24, 8
 STEP_SIZE, NBETA, LOCALIZATION = 2e-5, 10.0, 2e4
 
 
@@ -59,9 +59,14 @@ def ours(seed: int) -> Results:
     options: Any = {"nbeta": NBETA, "localization": LOCALIZATION, "batch_size": BATCH_SIZE}
     options |= {"sampler": sj.samplers.sgld(STEP_SIZE, noise="rademacher"), "progress": False}
     options |= {"num_chains": CHAINS, "num_steps": STEPS, "burn_in": BURN_IN}
-    started = time.perf_counter()
-    result = sj.estimate_llc(jax.random.key(seed), sj.lm.loss, model, tokens, **options)
-    return _reading("simplicity_jax", np.asarray(result.per_chain), started)
+
+    def loss_fn(model: Any, batch: Any) -> Any:
+        jax.debug.callback(lambda: ticks.append(time.perf_counter()))
+        return sj.lm.loss(model, batch)
+
+    ticks = [time.perf_counter()]
+    result = sj.estimate_llc(jax.random.key(seed), loss_fn, model, tokens, **options)
+    return _reading("simplicity_jax", np.asarray(result.per_chain), ticks)
 
 
 def theirs(seed: int) -> Results:
@@ -71,8 +76,9 @@ def theirs(seed: int) -> Results:
     model = torch_model(MODELS[0], attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)  # it trains
     tokens = tokens_of(MODELS[0], SEQUENCES, LENGTH).astype(np.int64)
     data = datasets.Dataset.from_dict({"input_ids": tokens}).with_format("torch")
+    model.register_forward_pre_hook(lambda *_: ticks.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
+        ticks = [time.perf_counter()]
         found = llc(
             model,
             data,
@@ -90,24 +96,25 @@ def theirs(seed: int) -> Results:
             output_path=Path(folder, "samples.zarr"),
         )
         excess = found.loss_trace.values[:, BURN_IN:].mean(1) - float(found.init_loss)
-    return _reading(f"devinterp {importlib.metadata.version('devinterp')}", NBETA * excess, started)
+    return _reading(f"devinterp {importlib.metadata.version('devinterp')}", NBETA * excess, ticks)
 
 
-def _reading(library: str, per_chain: np.ndarray, started: float) -> Results:
-    seconds, peak = time.perf_counter() - started, peak_bytes()
-    return {"library": library, "chains": per_chain.tolist(), "seconds": seconds, "bytes": peak}
+def _reading(library: str, per_chain: np.ndarray, ticks: list[float]) -> Results:
+    """`ticks` holds the start, and the time of each call of the model. Most calls are steps."""
+    cost = {"step": np.median(np.diff(ticks)), "call": time.perf_counter() - ticks[0]}
+    return {"library": library, "chains": per_chain.tolist(), "bytes": peak_bytes()} | cost
 
 
 def tables(results: Results) -> dict[str, Table]:
-    def row(library: str, chains: list[float], seconds: float, bytes: int) -> list[str]:
+    def row(library: str, chains: list[float], step: float, call: float, bytes: int) -> list[str]:
         estimate = f"{np.mean(chains):.3g} ± {np.std(chains, ddof=1) / len(chains) ** 0.5:.2g}"
-        return [library, estimate, f"{CHAINS * STEPS / seconds:.2f}", f"{bytes / 1e9:.1f}"]
+        return [library, estimate, f"{1 / step:.3f}", f"{call:.0f}", f"{bytes / 1e9:.2f}"]
 
     checked = (
         [x["model"], f"{x['tokens']:,}", f"{x['mean']:.3f}", f"{x['gap']:.1e}"]
         for x in results["losses"]
     )
-    header = ["Library", "LLC", "Chain-steps per second", "Peak memory (GB)"]
+    header = ["Library", "LLC", "Chain-steps per second", "Whole call, s", "Peak memory (GB)"]
     return {
         "language-losses": Table(["Model", "Tokens", "Mean loss", "Largest difference"], checked),
         "language": Table(header, (row(**run) for run in results["runs"])),

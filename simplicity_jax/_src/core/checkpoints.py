@@ -5,6 +5,7 @@ Every process takes part in saving and restoring, and only the first one deletes
 
 import hashlib
 import json
+import logging
 import os
 import re
 import urllib.parse
@@ -111,7 +112,11 @@ class Folder:
     def _write(self, path: epath.Path, header: Header, entries: dict[str, Any]) -> None:
         args = self._ocp.args
         items = args.Composite(header=args.JsonSave(header), arrays=args.PyTreeSave(entries))
-        self._orbax.save(path, items, force=not header)
+        logging.getLogger("absl").addFilter(_is_news)
+        try:
+            self._orbax.save(path, items, force=not header)
+        finally:
+            logging.getLogger("absl").removeFilter(_is_news)
 
     def _delete(self, paths: Callable[[], Any]) -> None:
         for path in list(paths()) if jax.process_index() == 0 else ():
@@ -136,6 +141,11 @@ class Folder:
         if wrong := [name for name in names if _checksum(stored[names[name]]) != sums[name]]:
             raise ValueError(f"{wrong[0]} does not match its checksum")
         return {name: stored[entry] for name, entry in names.items()}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns at every save that it found none of the OCDBT files that we turned off."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def fingerprint(tree: PyTree) -> str:

@@ -106,7 +106,7 @@ def run_compiled(
     layout: Layout,
     placement: Placement,
 ) -> Fitted:
-    """The same rounds as one loop, for use inside the caller's transformation."""
+    """The same rounds as one loop: inside the caller's transformation, and for quick work."""
 
     def run_round(batch: Paths) -> Fitted:
         ends = take_rows(sources[0], batch.first), take_rows(sources[1], batch.second)

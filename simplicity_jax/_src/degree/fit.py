@@ -119,11 +119,19 @@ class Fit:
         identity = jnp.eye(self.max_degree + 1, dtype=design.dtype)
         if self.nodes != "uniform" and self.num_nodes >= 3 * len(design):
             # The basis is nearly orthogonal on these nodes, so the cheap normal equations are safe.
-            gram = _matmul(design, design.T) + self.damping * identity
-            factor = jax.scipy.linalg.cho_factor(gram, lower=True)
-            return jax.scipy.linalg.cho_solve(factor, _matmul(design, values))
+            gram = self._gram(design) + self.damping * identity
+            factor = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
+            return jax.scipy.linalg.cho_solve((factor, True), _matmul(values.T, design.T).T)
         q, r = jnp.linalg.qr(jnp.concatenate([design.T, self.damping**0.5 * identity]))
         return jax.scipy.linalg.solve_triangular(r, _matmul(q[: self.num_nodes].T, values))
+
+    def _gram(self, design: Float[Array, "degree node"]) -> Float[Array, "degree degree"]:
+        if self.basis != "chebyshev":
+            return _matmul(design, design.T)
+        # 2 T_j T_k = T_(j+k) + T_|j-k|, so the sums of T_0 to T_2K give every entry.
+        low, k = design.sum(1), np.arange(len(design))
+        moments = jnp.concatenate([low, (2 * (design * design[-1]).sum(1) - low[::-1])[1:]])
+        return (moments[k[:, None] + k] + moments[abs(k[:, None] - k)]) / 2
 
 
 @functools.lru_cache(64)

@@ -13,6 +13,7 @@ from flax import struct
 from flax.core import FrozenDict
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from simplicity_jax._src.core.backend import habits
 from simplicity_jax._src.core.checks import check_choice, check_count, check_size, widen
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, adopt_callers_mesh, plan_placement
@@ -29,8 +30,10 @@ from simplicity_jax._src.degree.paths import (
     take_rows,
 )
 from simplicity_jax._src.degree.result import NOT_FINITE, ROWS_INTERACT, EDResult
+from simplicity_jax._src.objective.cost import count as count_cost
 
 _DEFAULT_PATHS = 400
+_QUICK_PRODUCTS = 2**33  # a fraction of a second on CPU
 _INPUT_VALUES_PER_BATCH = 2**19
 _BATCH_SIZE_RANGE = (8, 4096)
 # At max_degree 40, a ReLU's kink puts under a tenth of its degree there and pure noise 45%.
@@ -123,9 +126,14 @@ def effective_degree(
         batch_size = batch_size or probe.batch_size
         layout = Layout.plan(num_paths, fit.num_nodes, batch_size, placement.num_lanes)
         direct = not is_traced(paths, probe)
-        if direct:
-            if probe.rows_interact:
-                raise ValueError(ROWS_INTERACT)
+        if direct and probe.rows_interact:
+            raise ValueError(ROWS_INTERACT)
+        if direct and placement.mesh is None and num_paths * fit.num_nodes <= probe.quick_points:
+            first, second = jax.device_get(paths[:2])
+            ends = take_rows(sources[0], first), take_rows(sources[1], second)
+            in_order = Paths(*[np.arange(num_paths, dtype=np.int32)] * 2, paths.nodes)
+            fitted = run_compiled(network, fit, ends, in_order, layout, placement)
+        elif direct:
             fitted = run_from_host(network, fit, sources, paths, layout, placement, progress)
         else:
             fitted = run_compiled(network, fit, sources, paths, layout, placement)
@@ -159,6 +167,7 @@ def _draw_paths(key: PRNGKeyArray, fit: Fit, num_paths: int, count: int, paired:
 class _Probe(struct.PyTreeNode):
     rows_interact: Bool[Array, ""]
     batch_size: int = struct.field(pytree_node=False)
+    quick_points: int = struct.field(pytree_node=False)  # too few for the host to be worth a visit
     output_dtype: np.dtype = struct.field(pytree_node=False)
 
 
@@ -177,7 +186,10 @@ def _probe(placement: Placement, network: Network, ends: tuple[Rows, Rows]) -> _
     point_size = sum(math.prod(x.shape[2:]) for x in jax.tree.leaves(points))
     values = max(point_size, outputs[0, 0].size)
     batch_size = int(np.clip(_INPUT_VALUES_PER_BATCH // values, *_BATCH_SIZE_RANGE))
-    return _Probe(placement.gather(rows_interact), batch_size, outputs.dtype)
+    cost = count_cost(jax.make_jaxpr(network.outputs)(jax.tree.map(lambda x: x[0], batches)).jaxpr)
+    slow = habits(placement.device, "conv_general_dilated" in cost.primitives, 0).loops_are_slow
+    quick_points = 0 if slow else _QUICK_PRODUCTS // max(cost.products // 3, 64 * values)
+    return _Probe(placement.gather(rows_interact), batch_size, quick_points, outputs.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="settings")

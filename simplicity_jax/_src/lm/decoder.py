@@ -17,6 +17,7 @@ from simplicity_jax._src.objective.weighted import Weighted, weighted
 
 PADDING = -1
 _MOST_LOGITS = 2**25  # held at once
+_PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 Tokens = Int[ArrayLike, "sequence position"]
 Stream = Float[Array, "sequence position width"]
 Presence = Float[Array, "sequence position"]  # 1 at a token and 0 at padding
@@ -133,6 +134,8 @@ def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
         _attention, jnp.where(causal, bias[:, None, None, None], -jnp.inf), angles
     )
 
+    # The gradient keeps only the products. The rest is quicker to make again than to store.
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=_PRODUCTS)
     def block(stream: Stream, layer: Layer) -> tuple[Stream, None]:
         attended = stream + attend(
             layer["attention"], _norm(shape, layer["attention_norm"], stream)

@@ -128,9 +128,9 @@ def _shared(skeleton: Skeleton) -> Skeleton:
 
 def depends(fn: Callable[[PyTree], PyTree], inputs: PyTree) -> bool:
     """Whether any input reaches any output. `vmap` keeps track of that, through any loop."""
+    mapped = jax.vmap(fn, out_axes=None, axis_size=2)
     try:
-        copies = jax.vmap(lambda _: inputs)(jnp.arange(2))
-        jax.eval_shape(jax.vmap(fn, out_axes=None, axis_size=2), copies)
+        jax.eval_shape(lambda: mapped(jax.vmap(lambda _: inputs)(jnp.arange(2))))
     except ValueError as error:
         if "out_axes" not in str(error):
             raise

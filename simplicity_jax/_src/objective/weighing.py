@@ -1,5 +1,7 @@
 """The one pass that finds the mean weight of an example, by which weighted losses are divided."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
