@@ -18,6 +18,7 @@ from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.analyses.refined import head_masks, layer_masks
 from simplicity_jax._src.llc.estimator import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.localization import Relative
 from simplicity_jax._src.lm.decoder import Decoder, check_tokens, loss
 from simplicity_jax._src.lm.loading import load
 from simplicity_jax._src.lm.recording import record_losses
@@ -43,10 +44,13 @@ class Study:
         self._key, self._out = jax.random.key(arguments.seed), arguments.out
         self._load = functools.lru_cache(1)(lambda x: load(x.name, revision=x.revision))
         self._read = functools.cache(self._read_tokens)
+        self._models: dict[Subject, tuple[Any, str]] = {}  # what tells them apart
         # Bad input should fail before the work, not after.
         for subject in reversed(subjects):
+            model = self._load(subject)
+            self._models[subject] = model.architecture, fingerprint(model)
             for text in [*arguments.text, *filter(None, [arguments.probes])]:
-                check_tokens(self._load(subject).architecture, self._read(subject, text))
+                check_tokens(model.architecture, self._read(subject, text))
         for folder in (self._out, arguments.plot and arguments.plot.parent):
             if folder:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -59,22 +63,23 @@ class Study:
 
     def calibrate(self, options: dict[str, Any]) -> Calibration:
         """One choice for all the models, on the first text and the first part of a block."""
-        first, *others = models = [self._load(subject) for subject in self._subjects]
-        texts = [self._read(subject, self._arguments.text[0]) for subject in self._subjects]
-        if len({(m.architecture, fingerprint(x)) for m, x in zip(models, texts, strict=True)}) > 1:
+        texts = {x: self._read(x, self._arguments.text[0]) for x in self._subjects}
+        if len({(self._models[x][0], fingerprint(tokens)) for x, tokens in texts.items()}) > 1:
             raise ValueError(
                 "These models differ in architecture or tokenizer, so one calibration cannot "
                 "serve them. Pass --relative or --localization."
             )
-        masks = self._masks(first)
+        tokens, masks = texts[self._subjects[0]], self._masks(self._load(self._subjects[0]))
         part = next((name for name in masks if name.startswith("blocks")), "")
 
-        def compute(name: str, **where: Any) -> Calibration:
+        def compute(**where: Any) -> Calibration:
+            first, *others = map(self._load, self._subjects)
             given: Any = options | where | {"others": others, "mask": masks[part]}
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # it is printed
-                return calibrate(self._key, loss, first, texts[0], **given)
+                return calibrate(self._key, loss, first, tokens, **given)
 
-        return self._once(compute, ("calibration", part), (models, texts[0]), options)  # type: ignore[no-any-return]
+        name = self._name("calibration", self._subjects, part, tokens, options)
+        return self._once(name, compute)  # type: ignore[no-any-return]
 
     def results(self, options: dict[str, Any]) -> Iterator[tuple[str, str, LLCResult]]:
         """Each with its model and text, and its part."""
@@ -90,8 +95,9 @@ class Study:
         model, tokens = self._load(subject), self._read(subject, text)
         probes = self._arguments.probes and self._read(subject, self._arguments.probes)
         size = options["batch_size"] and min(options["batch_size"], len(tokens))
+        name = self._name("llc", [subject], part, (tokens, probes), options)
 
-        def compute(name: str, **where: Any) -> LLCResult:
+        def compute(**where: Any) -> LLCResult:
             given: Any = options | where | {"mask": mask, "batch_size": size}
             if probes is None:
                 return estimate_llc(self._key, loss, model, tokens, **given)
@@ -99,28 +105,27 @@ class Study:
             given |= {"tokenizer": subject.name, "revision": subject.revision, "thin": thin}
             return record_losses(self._key, model, tokens, path, probes=probes, **given)
 
-        what = "llc", part
         if probes is not None:
-            name = self._name(what, (model, tokens, probes), options)
             print(f"Losses of {subject} {part}: {self._out / name}.zarr", file=sys.stderr)
-        return self._once(compute, what, (model, tokens, probes), options)
+        return self._once(name, compute)
 
-    def _once(self, compute: Callable[..., Any], *identity: Any) -> Any:
-        name = self._name(*identity)
+    def _once(self, name: str, compute: Callable[..., Any]) -> Any:
         if self._out is None:
-            return compute(name, devices=self._devices)
+            return compute(devices=self._devices)
         path, chains = self._out / f"{name}.npz", self._out / f"{name}.chains"
         if not path.exists():
-            storage.save(path, compute(name, devices=self._devices, checkpoint_dir=chains))
+            storage.save(path, compute(devices=self._devices, checkpoint_dir=chains))
         shutil.rmtree(chains, ignore_errors=True)
         return storage.load(path)
 
-    def _name(self, what: tuple[str, str], arrays: Any, options: dict[str, Any]) -> str:
+    def _name(
+        self, kind: str, subjects: list[Subject], part: str, tokens: Any, options: dict[str, Any]
+    ) -> str:
         settings = {name: jax.tree.leaves(value) for name, value in sorted(options.items())}
-        is_relative = hasattr(options.get("localization"), "strength")
-        shape = jax.tree.leaves(arrays, lambda x: isinstance(x, Decoder))[0].architecture
-        decided_by = what, self._arguments.seed, settings, is_relative, shape, fingerprint(arrays)
-        return f"{what[0]}-{hashlib.sha256(repr(decided_by).encode()).hexdigest()[:16]}"
+        is_relative = isinstance(options.get("localization"), Relative)
+        problem = [self._models[x] for x in subjects], part, fingerprint(tokens)
+        decided_by = problem, self._arguments.seed, settings, is_relative
+        return f"{kind}-{hashlib.sha256(repr(decided_by).encode()).hexdigest()[:16]}"
 
     def _read_tokens(self, subject: Subject, text: Any) -> Any:
         length = self._arguments.length

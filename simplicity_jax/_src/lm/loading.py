@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from simplicity_jax._src.lm.architecture import Architecture, read_architecture
 from simplicity_jax._src.lm.decoder import Decoder, Layer
@@ -50,26 +50,18 @@ def load(name_or_folder: Source, *, revision: str | None = None) -> Decoder:
     """
     shape = read_architecture(read_json(fetch(name_or_folder, revision, "config.json")))
     tensors, names = _Tensors(_weight_files(name_or_folder, revision)), _NAMES[shape.family]
-    table = (shape.vocabulary, shape.width)
-    embedding = tensors.take(f"{names['embedding']}.weight", table)
-    head = next((name for name in ("embed_out.weight", "lm_head.weight") if name in tensors), None)
-    unembedding = tensors.take(head or "lm_head.weight", table) if head or not shape.tied else None
-    if shape.tied and unembedding is not None and not np.array_equal(embedding, unembedding):
-        raise ValueError(f"config.json sets tie_word_embeddings, but {head} is another array.")
-    blocks = [_block(shape, tensors, f"{names['block']}.{i}") for i in range(shape.num_layers)]
+    embedding, unembedding = _embeddings(shape, tensors)
+    size = (shape.max_length, shape.width)
     model = Decoder(
         embedding,
-        tensors.take("wpe.weight", (shape.max_length, shape.width))
-        if "wte" in names.values()
-        else None,
-        jax.tree.map(lambda *layers: np.stack(layers), *blocks),
-        _norm(shape, tensors, names["final_norm"]),
-        None if shape.tied else unembedding,
+        _on_device(tensors.take("wpe.weight", size)) if shape.family == "gpt2" else None,
+        _blocks(shape, tensors),
+        jax.tree.map(_on_device, _norm(shape, tensors, names["final_norm"])),
+        unembedding,
         shape,
     )
-    del blocks
     tensors.check_all_taken()
-    return jax.tree.map(lambda x: jnp.asarray(x.astype(np.float32, copy=False)), model)  # type: ignore[no-any-return]
+    return model
 
 
 def _weight_files(source: Source, revision: str | None) -> list[pathlib.Path]:
@@ -125,6 +117,33 @@ class _Tensors:
             raise ValueError(
                 f"The model's files hold tensors that its decoder has no use for: {left[:5]}."
             )
+
+
+def _embeddings(shape: Architecture, tensors: _Tensors) -> tuple[Array, Array | None]:
+    size = (shape.vocabulary, shape.width)
+    embedding = _on_device(tensors.take(f"{_NAMES[shape.family]['embedding']}.weight", size))
+    head = "embed_out.weight" if "embed_out.weight" in tensors else "lm_head.weight"
+    if not shape.tied:
+        return embedding, _on_device(tensors.take(head, size))
+    if head in tensors and not np.array_equal(embedding, tensors.take(head, size).astype("f4")):
+        raise ValueError(f"config.json sets tie_word_embeddings, but {head} is another array.")
+    return embedding, None
+
+
+def _blocks(shape: Architecture, tensors: _Tensors) -> Layer:
+    """Filled a layer at a time and moved an array at a time, so that none is held twice."""
+    stacks: list[np.ndarray] = []
+    for i in range(shape.num_layers):
+        layer = _block(shape, tensors, f"{_NAMES[shape.family]['block']}.{i}")
+        arrays, structure = jax.tree.flatten(layer)
+        stacks = stacks or [np.empty((shape.num_layers, *x.shape), np.float32) for x in arrays]
+        for j, x in enumerate(arrays):
+            stacks[j][i] = x
+    return structure.unflatten([_on_device(stacks.pop(0)) for _ in arrays])  # type: ignore[no-any-return]
+
+
+def _on_device(x: np.ndarray) -> Array:
+    return jax.device_put(x.astype(np.float32, copy=False)).block_until_ready()  # type: ignore[no-any-return]
 
 
 def _block(shape: Architecture, tensors: _Tensors, prefix: str) -> Layer:
