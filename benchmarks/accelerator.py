@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.common.files import StudyError
 
 _LARGE = ["--class", "1M", "10M", "100M", "--teachers", "1", "--steps", "4000", "--seed", "1"]
+_LARGE += ["--protocol", "scaled", "--gradients", "exact"]
 
 
 def succeeds(module: Sequence[str], seconds: float) -> bool:

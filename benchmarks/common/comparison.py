@@ -1,4 +1,4 @@
-"""Comparing training methods: each is tuned on one seed with equal effort, and tested on others."""
+"""Comparing training methods: each is tuned on one seed by the same rule, and tested on others."""
 
 import argparse
 import dataclasses
@@ -32,6 +32,7 @@ class Scale:
 
     seeds: tuple[int, ...] = (1, 2, 3)
     num_candidates: int = 3  # of each method's, in order
+    widenings: int = 3  # the most candidates to add, while the best lies on an edge
 
     def __post_init__(self) -> None:
         if TUNING_SEED in self.seeds or self.num_candidates < 1:
@@ -125,16 +126,31 @@ def _assess(study: Study, experiment: Experiment, name: str, method: Method) -> 
         return stored
 
     tuning = [run(x, TUNING_SEED) for x in method.candidates[: study.scale.num_candidates]]
-    best = max(tuning, key=lambda run: -math.inf if run["score"] is None else run["score"])
-    runs = [run(best["setting"], seed) for seed in study.scale.seeds]
+    for _ in range(study.scale.widenings):
+        if (setting := _beyond_edge(tuning)) is not None:
+            tuning.append(run(setting, TUNING_SEED))
+    runs = [run(_best(tuning), seed) for seed in study.scale.seeds]
     return {
         "label": method.label,
         "tuned": method.setting,
-        "chosen": best["setting"],
+        "chosen": _best(tuning),
         "tuning": tuning,
         "runs": runs,
         "summary": _summarize([run["test"] for run in runs]),
     }
+
+
+def _best(tuning: Sequence[Metrics]) -> float:
+    best = max(tuning, key=lambda run: -math.inf if run["score"] is None else run["score"])
+    return float(best["setting"])
+
+
+def _beyond_edge(tuning: Sequence[Metrics]) -> float | None:
+    """The next setting at the same ratio, if the best is the least or the greatest of several."""
+    settings, best = sorted(run["setting"] for run in tuning), _best(tuning)
+    if len(settings) < 2 or settings[0] < best < settings[-1]:
+        return None
+    return float(f"{best**2 / settings[1 if best == settings[0] else -2]:.2g}")
 
 
 def _summarize(runs: Sequence[Metrics]) -> Metrics:

@@ -55,13 +55,12 @@ class Store:
             self._use(path)
         return row
 
-    def claim(self, identity: Mapping[str, Any]) -> None:
-        """Refuse a folder whose parts were computed from anything else."""
+    def claim(self, identity: dict[str, Any], decisive: Callable[[dict[str, Any]], Any]) -> None:
+        """Refuse a folder whose parts were computed from an identity that differs decisively."""
         path = self.folder / "study.json"
         if not path.exists():
-            write_json(path, self.header | dict(identity))
-        stored = read_versioned(path)
-        if any(stored.get(name) != value for name, value in identity.items()):
+            write_json(path, self.header | identity)
+        if decisive(read_versioned(path)) != decisive(identity):
             raise StudyError(
                 f"{self.folder} holds runs with other settings or data (see {path.name}). "
                 "Choose another --out, or delete the folder."

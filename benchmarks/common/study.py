@@ -73,7 +73,7 @@ class Study:
         self.folder = arguments.out / f"{name}-{arguments.scale}"
         self.identity = {"study": name, "scale": strict(dataclasses.asdict(scale)), "data": data}
         if self.trial_steps is None:
-            self.store.claim(self.identity)
+            self.store.claim(self.identity, _decisive)
 
     @functools.cached_property
     def store(self) -> Store:
@@ -121,6 +121,13 @@ class Study:
 
     def finish(self, findings: Metrics) -> None:
         finish(self.report, self.store, self.command, self.identity | findings, self.publish)
+
+
+def _decisive(identity: Mapping[str, Any]) -> tuple[Any, ...]:
+    """What a stored run depends on. A folder can take more seeds and candidates."""
+    scale = identity.get("scale", {})
+    kept = {name: scale[name] for name in scale.keys() - {"seeds", "num_candidates", "widenings"}}
+    return identity.get("study"), identity.get("data"), kept
 
 
 def _options(arguments: argparse.Namespace) -> list[str]:

@@ -42,6 +42,7 @@ from benchmarks.common.training import (
     on_batches,
     predict,
 )
+from benchmarks.common.verdicts import gains_table
 from simplicity_jax import degree_penalty, sine_ramp
 
 WEIGHT_DECAY = 0.1
@@ -85,7 +86,7 @@ SCALES = {
         side=32, patch=16, image_tower=(8, 1, 1, 1), text_tower=(8, 0, 1), joint_width=8,
         pretrain_size=128, train_size=64, validation_size=64, test_size=64, pretrain_epochs=3,
         epochs=2, batch_size=32, pretrain_rate=1e-2, learning_rate=3e-3, seeds=(1, 2),
-        num_candidates=2,
+        num_candidates=2, widenings=0,
     ),
     "cpu": ContrastiveScale(
         side=32, patch=8, image_tower=(48, 2, 2, 2), text_tower=(32, 1, 2), joint_width=32,
@@ -267,7 +268,11 @@ def tables(results: Results) -> dict[str, Table]:
     header, rows = methods_table(results, columns)
     curves = next(iter(results["methods"].values()))["summary"]
     before = [f"{number(curves[name]['mean'][0]):.1f}" for name in CURVES]
-    return {"penalty-contrastive": Table(header, [["Pretrained", "", *before], *rows])}
+    gains = gains_table(results, [("ed", "plain")], "shifted_accuracy", worthwhile=1, places=1)
+    return {
+        "penalty-contrastive": Table(header, [["Pretrained", "", *before], *rows]),
+        "penalty-contrastive-gains": gains,
+    }
 
 
 REPORTS = [Report("penalty-contrastive", tables, plot_interpolation)]

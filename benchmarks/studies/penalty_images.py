@@ -35,6 +35,7 @@ from benchmarks.common.training import (
     on_batches,
     predict,
 )
+from benchmarks.common.verdicts import gains_table
 from simplicity_jax import degree_penalty, effective_degree, sine_ramp
 
 WEIGHT_DECAY = 0.05
@@ -73,7 +74,7 @@ SCALES = {
     "smoke": ImageScale(
         patch=16, width=8, depth=1, heads=1, expansion=1, train_size=64, validation_size=64,
         epochs=3, batch_size=32, learning_rate=1e-2, max_shift=0, measured_paths=2,
-        seeds=(1, 2), num_candidates=2,
+        seeds=(1, 2), num_candidates=2, widenings=0,
     ),
     "cpu": ImageScale(
         patch=8, width=48, depth=2, heads=2, expansion=2, train_size=2000, validation_size=4000,
@@ -192,7 +193,12 @@ def tables(results: Results) -> dict[str, Table]:
         "train_accuracy": ("Training accuracy", 1),
         "effective_degree": ("ED", 2),
     }
-    return {"penalty-images": methods_table(results, columns)}
+    claims = [("ed", rival) for rival in ("plain", "mixup", "sam", "asam", "jacobian")]
+    claims += [("ed_anchored", "plain"), ("ed_anchored", "ed"), ("ed", "ed_random")]
+    return {
+        "penalty-images": methods_table(results, columns),
+        "penalty-images-gains": gains_table(results, claims, "accuracy", worthwhile=1, places=1),
+    }
 
 
 AXES = {"accuracy": "Test accuracy (%)", "effective_degree": "ED on test paths"}

@@ -26,6 +26,7 @@ from benchmarks.common.reports import Report, Results
 from benchmarks.common.study import Metrics, Study, chosen_scale
 from benchmarks.common.tables import Table
 from benchmarks.common.training import Scalar, State, Training, descend, loss_and_gradient
+from benchmarks.common.verdicts import gains_table
 from simplicity_jax import degree_penalty, sine_ramp
 
 ENTROPY_BONUS = 0.01
@@ -61,12 +62,12 @@ SCALES = {
     "smoke": PPOScale(
         side=7, view=5, max_steps=10, train_levels=16, evaluation_levels=16, channels=(),
         widths=(16,), iterations=3, environments=8, horizon=8, epochs=1, minibatches=2,
-        learning_rate=3e-3, discount=0.95, seeds=(1, 2), num_candidates=2,
+        learning_rate=3e-3, discount=0.95, seeds=(1, 2), num_candidates=2, widenings=0,
     ),
     "cpu": PPOScale(
         side=11, view=11, max_steps=50, train_levels=100, evaluation_levels=2000, channels=(),
         widths=(64, 64), iterations=400, environments=128, horizon=16, epochs=3, minibatches=4,
-        learning_rate=3e-3, discount=0.95,
+        learning_rate=3e-3, discount=0.95, seeds=tuple(range(4, 14)),
     ),
     "paper": PPOScale(
         side=19, view=15, max_steps=100, train_levels=200, evaluation_levels=1000,
@@ -237,7 +238,8 @@ def tables(results: Results) -> dict[str, Table]:
         "return": ("Return, unseen levels", 3),
         "train_return": ("Return, training levels", 3),
     }
-    return {"penalty-ppo": methods_table(results, columns)}
+    gains = gains_table(results, [("ed", "plain")], "return", worthwhile=0.02, places=3)
+    return {"penalty-ppo": methods_table(results, columns), "penalty-ppo-gains": gains}
 
 
 AXES = {"return": "Return on unseen levels", "train_return": "Return on training levels"}

@@ -37,6 +37,7 @@ from benchmarks.common.training import (
     on_batches,
     predict,
 )
+from benchmarks.common.verdicts import gains_table
 from simplicity_jax import degree_penalty, sine_ramp
 
 WEIGHT_DECAY = 0.01
@@ -212,7 +213,11 @@ def distance_from_original(name: str, pretrained: Pretrained, texts: np.ndarray)
 
 def tables(results: Results) -> dict[str, Table]:
     columns = {"matthews": ("Matthews correlation (%)", 1), "accuracy": ("Accuracy", 1)}
-    return {"penalty-text": methods_table(results, columns)}
+    claims = [("ed", "plain"), ("ed", "mixup")]
+    return {
+        "penalty-text": methods_table(results, columns),
+        "penalty-text-gains": gains_table(results, claims, "matthews", worthwhile=1, places=1),
+    }
 
 
 AXES = {"matthews": "Test Matthews correlation (%)", "accuracy": "Test accuracy (%)"}

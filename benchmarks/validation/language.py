@@ -76,9 +76,9 @@ def theirs(seed: int) -> Results:
     model = torch_model(MODELS[0], attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)  # it trains
     tokens = tokens_of(MODELS[0], SEQUENCES, LENGTH).astype(np.int64)
     data = datasets.Dataset.from_dict({"input_ids": tokens}).with_format("torch")
+    ticks = [time.perf_counter()]
     model.register_forward_pre_hook(lambda *_: ticks.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder:
-        ticks = [time.perf_counter()]
         found = llc(
             model,
             data,

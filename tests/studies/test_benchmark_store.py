@@ -153,10 +153,12 @@ def test_released_study_resumes(released, monkeypatch):
     monkeypatch.setattr(penalty_ppo, "PPOExperiment", Experiment)
     monkeypatch.setattr(comparison, "train", lambda training, checkpoint: (State(0, ()), 0.0))
     (folder / "runs/ed-0.1-seed3.json").unlink()
-    cli.main(["penalty-ppo", "--scale", "cpu", "--out", str(released)])
+    same_runs = ["--set", "seeds=[1,2,3,4]", "widenings=0"]
+    cli.main(["penalty-ppo", "--scale", "cpu", "--out", str(released), *same_runs])
     results = json.loads((folder / "results.json").read_text())
     old = json.loads((folder / "runs/ed-0.1-seed1.json").read_text())
-    assert started == [("ed", 3)] and results["methods"]["ed"]["runs"][0] == old
+    assert started == [("plain", 4), ("ed", 3), ("ed", 4)]
+    assert results["methods"]["ed"]["runs"][0] == old
     assert versions(results["measured_with"]) == ["0.1.0", sj.__version__]
     with pytest.raises(SystemExit, match="other settings"):
         cli.main(["penalty-ppo", "--scale", "cpu", "--out", str(released), "--set", "epochs=1"])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import stats
 
 from benchmarks.common import regularizers
 from benchmarks.common.comparison import Method, Scale, compare
@@ -23,6 +24,7 @@ from benchmarks.common.training import (
     predict,
     train,
 )
+from benchmarks.common.verdicts import paired
 
 KEY = jax.random.key(0)
 COLA = 'a1\t1\t\t"Go," she said.\nb2\t0\t*\tCafé the is.\n'
@@ -122,9 +124,44 @@ def test_study_tunes_then_tests_on_fresh_seeds_and_skips_finished_runs(tmp_path)
     result = json.loads((tmp_path / "toy-smoke" / "results.json").read_text())["methods"]["toy"]
     assert [run["score"] for run in result["tuning"]] == [None, 0, -3]
     assert result["chosen"] == 2 and result["summary"]["value"] == {"mean": 4, "std": 1}
-    for scale, data in ((Scale(seeds=(4,)), "data"), (Scale(), "other data")):
-        with pytest.raises(StudyError, match="other settings or data"):
-            Study(report, arguments, scale, data)
+    compare(Study(report, arguments, Scale(seeds=(3, 4)), "data"), toy, methods, only=None)
+    assert toy.started == 7
+    with pytest.raises(StudyError, match="other settings or data"):
+        Study(report, arguments, Scale(), "other data")
+
+
+@pytest.mark.parametrize(
+    ("candidates", "added"),
+    [((0.25, 0.5), [1, 2, 4]), ((8.0, 4.0), [2, 1]), ((0.01, 0.02), [0.04, 0.08, 0.16])],
+)
+def test_a_search_widens_while_its_best_is_on_an_edge(tmp_path, candidates, added):
+    arguments = command_line("toy", "", {"smoke": Scale()}).parse_args(["--out", str(tmp_path)])
+    study = Study(Report("toy", lambda results: {}), arguments, Scale(), "data")
+    compare(study, Toy(), {"toy": Method("Toy", "x", candidates)}, only=None)
+    result = json.loads((tmp_path / "toy-smoke" / "results.json").read_text())["methods"]["toy"]
+    assert [run["setting"] for run in result["tuning"]] == [*candidates, *added]
+
+
+def test_paired_intervals_have_their_coverage_and_power():
+    noise = np.random.default_rng(0).normal(size=(1000, 10))
+    found = [paired(gains) for gains in noise]
+    np.testing.assert_allclose(found[0][1:3], stats.ttest_1samp(noise[0], 0).confidence_interval())
+    gain = np.mean([x.detectable for x in found])
+    assert np.mean([x.low + gain > 0 for x in found]) == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("gains", "verdict"),
+    [
+        ([2, 2.1, 1.9], "held"),
+        ([0, 0.1, -0.1], "did not hold"),
+        ([0, 3, -3], "undecided"),
+        ([-5], "undecided"),
+        ([2, 2.1, np.nan], "undecided"),
+    ],
+)
+def test_a_test_without_power_decides_nothing(gains, verdict):
+    assert paired(np.array(gains, float)).verdict(worthwhile=1) == verdict
 
 
 @pytest.mark.parametrize("change", ["sedes=[1]", "seeds=1", "num_candidates=two", "seeds=[0]"])

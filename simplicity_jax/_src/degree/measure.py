@@ -131,7 +131,8 @@ def effective_degree(
         if direct and placement.mesh is None and num_paths * fit.num_nodes <= probe.quick_points:
             first, second = jax.device_get(paths[:2])
             ends = take_rows(sources[0], first), take_rows(sources[1], second)
-            in_order = Paths(*[np.arange(num_paths, dtype=np.int32)] * 2, paths.nodes)
+            rows = np.arange(num_paths, dtype=np.int32)
+            in_order = Paths(rows, rows, paths.nodes)
             fitted = run_compiled(network, fit, ends, in_order, layout, placement)
         elif direct:
             fitted = run_from_host(network, fit, sources, paths, layout, placement, progress)

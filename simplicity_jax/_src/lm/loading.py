@@ -139,7 +139,7 @@ def _blocks(shape: Architecture, tensors: _Tensors) -> Layer:
         stacks = stacks or [np.empty((shape.num_layers, *x.shape), np.float32) for x in arrays]
         for j, x in enumerate(arrays):
             stacks[j][i] = x
-    return structure.unflatten([_on_device(stacks.pop(0)) for _ in arrays])  # type: ignore[no-any-return]
+    return jax.tree.unflatten(structure, [_on_device(stacks.pop(0)) for _ in arrays])  # type: ignore[no-any-return]
 
 
 def _on_device(x: np.ndarray) -> Array:
