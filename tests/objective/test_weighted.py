@@ -32,12 +32,12 @@ def estimate(data, **options):
 @pytest.mark.parametrize(
     "run",
     [
-        lambda: estimate(DATA, batch_size=16, microbatches=4),
+        lambda: estimate(DATA, batch_size=16, microbatches=4, devices=jax.devices("cpu")[:2]),
         lambda: jax.jit(lambda data: estimate(data, batch_size=16))(DATA),
         lambda: estimate(draw, n=90),
         lambda: estimate([(X[:40], REAL[:40]), (X[40:], REAL[40:])], n=90, num_steps=1500),
     ],
-    ids=["microbatches", "jit", "function", "iterable"],
+    ids=["microbatches-and-devices", "jit", "function", "iterable"],
 )
 @pytest.mark.filterwarnings("ignore:This LLC is")
 def test_every_token_counts_alike(run):
