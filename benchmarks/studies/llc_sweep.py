@@ -4,19 +4,16 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
 import simplicity_jax as sj
 from benchmarks.common.correlation import column, correlate, show_interval
-from benchmarks.common.data import CIFAR_CLASSES, fingerprint, load_cifar10, split, take
-from benchmarks.common.files import StudyError
+from benchmarks.common.data import CIFAR_CLASSES, fingerprint, load_cifar10, split
 from benchmarks.common.models import ResNet
 from benchmarks.common.pool import Pool, Recipe
 from benchmarks.common.reports import Report, Results
@@ -29,16 +26,7 @@ FACTORS = {
     "batch_size": ("Batch size", -1),
     "momentum": ("Momentum", 1),
 }
-NAMES = {
-    "llc": "calibrated LLC",
-    "llc_plain": "LLC at a plain gamma",
-    "quadratic": "quadratic value",
-    "norm": "parameter norm",
-    "test_accuracy": "test accuracy",
-    "train_loss": "training loss",
-}
-OUTCOMES = {"llc": "falls", "llc_plain": "falls", "quadratic": "falls", "test_accuracy": "rises"}
-QUADRATIC_EXAMPLES, QUADRATIC_PROBES, QUADRATIC_STEPS = 500, 4, 16
+GAMMAS = {"llc": 1, "llc_tenfold": 10}  # times the scale's localization
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +39,7 @@ class SweepScale:
     learning_rates: tuple[float, ...]
     batch_sizes: tuple[int, ...]
     momenta: tuple[float, ...]
-    localization: float  # the plain gamma, for contrast
+    localization: float
     num_chains: int
     chain_steps: int
     chain_batch_size: int
@@ -78,57 +66,33 @@ SCALES = {
 }  # fmt: skip
 
 
-def sampling(scale: SweepScale) -> dict[str, Any]:
-    return {
-        "num_chains": scale.num_chains,
-        "num_steps": scale.chain_steps,
-        "batch_size": scale.chain_batch_size,
-        "control_variates": False,  # at zero loss, no batch has a gradient to subtract
-        "progress": False,
-    }
+def measure(study: Study, pool: Pool, recipe: Recipe) -> Metrics:
+    scale: SweepScale = study.scale
+    variables = study.train_once(f"models/{recipe.name}", pool.start(recipe, scale.seed))
+    key, scores = jax.random.key(scale.seed), pool.scores(variables)
 
+    def llc(factor: int) -> Metrics:
+        if not np.isfinite(scores["train_loss"]):
+            return {"llc": None, "stderr": None, "status": sj.Status.NON_FINITE_LOSS.name}
+        with warnings.catch_warnings(action="ignore"):  # the status is kept
+            result = sj.estimate_llc(
+                key,
+                pool.losses,
+                variables,
+                pool.train_set,
+                localization=factor * scale.localization,
+                num_chains=scale.num_chains,
+                num_steps=scale.chain_steps,
+                batch_size=scale.chain_batch_size,
+                control_variates=False,  # at zero loss, no batch has a gradient to subtract
+                progress=False,
+            )
+        return brief(result)
 
-def calibrate(scale: SweepScale, pool: Pool, models: Iterable[PyTree]) -> Metrics:
-    """One relative gamma for all the models that trained."""
-    sound = [model for model in models if np.isfinite(pool.scores(model)["train_loss"])]
-    if not sound:
-        raise StudyError("Every model diverged in training. Lower learning_rates.")
-    key, options = jax.random.key(scale.seed), sampling(scale)
-    with warnings.catch_warnings(action="ignore"):  # the range is kept
-        found = sj.calibrate(
-            key, pool.losses, sound[0], pool.train_set, others=sound[1:], **options
-        )
-    return {"gamma": found.gamma, "local_range": found.local_range, "nbeta": found.nbeta}
-
-
-def measure(scale: SweepScale, pool: Pool, calibration: Metrics, variables: PyTree) -> Metrics:
-    scores = pool.scores(variables)
-    if not np.isfinite(scores["train_loss"]):
-        failed = {"llc": None, "status": sj.Status.NON_FINITE_LOSS.name, "regime": ""}
-        estimates = dict.fromkeys(("llc", "llc_plain"), failed)
-        return dict.fromkeys(NAMES) | scores | {"estimates": estimates}
-    problem = jax.random.key(scale.seed + 1), pool.losses, variables
-    relative = sj.relative(calibration["gamma"])
-
-    def llc(localization: Any) -> Metrics:
-        options = sampling(scale) | {"localization": localization}
-        result = sj.estimate_llc(*problem, pool.train_set, **options)
-        return brief(result) | {"regime": sj.Regime(np.asarray(result.regime).item()).name}
-
-    with warnings.catch_warnings(action="ignore"):  # the status and the regime are kept
-        estimates = {"llc": llc(relative), "llc_plain": llc(scale.localization)}
-        quadratic = sj.quadratic_llc(
-            *problem,
-            take(pool.train_set, slice(QUADRATIC_EXAMPLES)),
-            localization=relative,
-            nbeta=calibration["nbeta"],
-            num_probes=QUADRATIC_PROBES,
-            num_steps=QUADRATIC_STEPS,
-        )
-    values: Metrics = {name: estimate["llc"] for name, estimate in estimates.items()}
-    values |= {"quadratic": float(quadratic.llc), "quadratic_ok": bool(quadratic.ok)}
-    values["norm"] = float(sj.baselines.parameter_norm(*problem, pool.train_set))
-    return scores | values | {"estimates": estimates}
+    estimates = {name: llc(factor) for name, factor in GAMMAS.items()}
+    norm = float(sj.baselines.parameter_norm(key, pool.losses, variables, pool.train_set))
+    values = {name: estimate["llc"] for name, estimate in estimates.items()}
+    return recipe._asdict() | scores | values | {"norm": norm, "estimates": estimates}
 
 
 def effect(rows: Sequence[Metrics], factor: str, outcome: str) -> Metrics:
@@ -145,11 +109,12 @@ def effect(rows: Sequence[Metrics], factor: str, outcome: str) -> Metrics:
 
 
 def analyse(rows: Sequence[Metrics], resamples: int) -> Metrics:
-    pairs = [("llc", name) for name in NAMES if name != "llc"]
-    pairs += [("llc_plain", "norm"), ("llc_plain", "test_accuracy"), ("norm", "test_accuracy")]
+    pairs = [("llc", "llc_tenfold"), *itertools.product(GAMMAS, ("test_accuracy", "norm"))]
+    pairs += [("llc", "train_loss"), ("norm", "test_accuracy")]
     return {
         "effects": {
-            factor: {name: effect(rows, factor, name) for name in OUTCOMES} for factor in FACTORS
+            factor: {name: effect(rows, factor, name) for name in (*GAMMAS, "test_accuracy")}
+            for factor in FACTORS
         },
         "correlations": {
             f"{x} with {y}": correlate(column(rows, x), column(rows, y), resamples)
@@ -158,21 +123,21 @@ def analyse(rows: Sequence[Metrics], resamples: int) -> Metrics:
     }
 
 
-def heading(name: str) -> str:
-    return NAMES[name][0].upper() + NAMES[name][1:]
-
-
 def tables(results: Results) -> dict[str, Table]:
     labels = [label for label, _ in FACTORS.values()]
+    llcs = [f"LLC, gamma {x * results['scale']['localization']:g}" for x in GAMMAS.values()]
+    names = dict(zip(GAMMAS, llcs, strict=True))
+    names |= {"test_accuracy": "test accuracy", "norm": "norm", "train_loss": "training loss"}
     effects = (
         [
             FACTORS[factor][0],
-            *(f"{counts[name][way]} of {counts[name]['pairs']}" for name, way in OUTCOMES.items()),
+            *("{falls} of {pairs}".format(**counts[name]) for name in GAMMAS),
+            "{rises} of {pairs}".format(**counts["test_accuracy"]),
         ]
         for factor, counts in results["effects"].items()
     )
     correlations = (
-        [*(NAMES[name] for name in pair.split(" with ")), show_interval(found["kendall"])]
+        [*(names[name] for name in pair.split(" with ")), show_interval(found["kendall"])]
         for pair, found in results["correlations"].items()
     )
     models = (
@@ -180,37 +145,45 @@ def tables(results: Results) -> dict[str, Table]:
             *(row[factor] for factor in FACTORS),
             f"{number(row['train_loss']):.2g}",
             f"{number(row['test_accuracy']):.1f}",
-            *(f"{show(run)} {run['regime']}" for run in row["estimates"].values()),
-            f"{number(row['quadratic']):.3g}" + ("" if row.get("quadratic_ok") else " (not ok)"),
+            *map(show, row["estimates"].values()),
         ]
         for row in results["models"]
     )
-    changes = [f"{heading(name)} {way}" for name, way in OUTCOMES.items()]
-    columns = map(heading, ("train_loss", "test_accuracy", "llc", "llc_plain", "quadratic"))
+    changes = [*(f"{name} falls" for name in llcs), "Test accuracy rises"]
     return {
         "sweep-effects": Table(["Stronger through", *changes], effects),
         "sweep-correlations": Table(["Across models", "With", "Kendall's tau"], correlations),
-        "sweep-models": Table([*labels, *columns], models),
+        "sweep-models": Table([*labels, "Training loss", "Test accuracy", *llcs], models),
     }
 
 
 def plot(results: Results, path: Path) -> None:
-    rows, figure = results["models"], Figure(figsize=(11, 5.6), layout="constrained")
-    top, bottom = figure.subplots(2, 3, sharey=True)
-    llc, runs = column(rows, "llc"), [row["estimates"]["llc"] for row in rows]
+    rows, gamma = results["models"], results["scale"]["localization"]
+    figure = Figure(figsize=(11, 5.6), layout="constrained")
+    top, bottom = figure.subplots(2, 3)
+    llc, llc_label = column(rows, "llc"), f"LLC at gamma {gamma:g}"
     for panel, (factor, (label, _)) in zip(top, FACTORS.items(), strict=True):
         others = [tuple(row[name] for name in FACTORS if name != factor) for row in rows]
         for fixed in dict.fromkeys(others):
             line = np.array([setting == fixed for setting in others])
             panel.plot(column(rows, factor)[line], llc[line], "o-", ms=3, color="C0", alpha=0.6)
-        panel.set(xlabel=f"{label}, the other two fixed", xticks=np.unique(column(rows, factor)))
-    faulty = np.array([(run["status"], run["regime"]) != ("OK", "LOCAL") for run in runs])
-    for panel, name in zip(bottom, ("test_accuracy", "quadratic", "norm"), strict=True):
+        panel.set(xlabel=f"{label}, the other two fixed", ylabel=llc_label)
+        panel.set_xticks(np.unique(column(rows, factor)))
+    faulty = np.array([any(e["status"] != "OK" for e in r["estimates"].values()) for r in rows])
+    against = {
+        "test_accuracy": "Test accuracy (%)",
+        "llc_tenfold": f"LLC at gamma {10 * gamma:g}",
+        "norm": "Parameter norm",
+    }
+    for panel, (name, label) in zip(bottom, against.items(), strict=True):
         panel.plot(column(rows, name), llc, "o", ms=4)
-        panel.plot(column(rows, name)[faulty], llc[faulty], "kx", label="not ok, or not LOCAL")
-        panel.set_xlabel(heading(name))
+        panel.plot(column(rows, name)[faulty], llc[faulty], "kx", label="not ok at a gamma")
+        panel.set(xlabel=label, ylabel=llc_label)
+    if np.any(llc > 0):
+        for panel in figure.axes:
+            panel.set_yscale("log")
+        bottom[1].set_xscale("log")
     bottom[-1].legend(fontsize="small")
-    figure.supylabel(f"LLC at relative({results['calibration']['gamma']:g})", fontsize="medium")
     figure.savefig(path, dpi=100)
 
 
@@ -229,11 +202,5 @@ def main(argv: Sequence[str]) -> None:
     if study.trial_steps is not None:
         study.try_steps("resnet", pool.start(recipes[0], scale.seed))
         return
-    models = {r: study.train_once(f"models/{r.name}", pool.start(r, scale.seed)) for r in recipes}
-    found = study.run_once("calibration", lambda: calibrate(scale, pool, models.values()))
-    run = functools.partial(measure, scale, pool, found)
-    rows = [
-        r._asdict() | study.run_once(f"calibrated-{r.name}", functools.partial(run, model))
-        for r, model in models.items()
-    ]
-    study.finish({"calibration": found, "models": rows} | analyse(rows, scale.resamples))
+    rows = [study.run_once(r.name, functools.partial(measure, study, pool, r)) for r in recipes]
+    study.finish({"models": rows} | analyse(rows, scale.resamples))

@@ -25,9 +25,9 @@ def test_sweep_reports_a_diverged_model_beside_the_others(data_dir, tmp_path):
     results = run(llc_sweep, data_dir, tmp_path, "--set", "learning_rates=[0.1,0.3,1e30]")
     sound, diverged = results["models"][:4], results["models"][4:]
     for model in sound:
-        assert model["test_accuracy"] > 80 and model["llc"] > 0 and model["quadratic"] > 0
+        assert model["test_accuracy"] > 80 and model["llc"] > model["llc_tenfold"]
     assert [model["estimates"]["llc"]["status"] for model in diverged] == ["NON_FINITE_LOSS"] * 2
-    assert results["correlations"]["llc with quadratic"]["count"] == 4
+    assert results["correlations"]["llc with llc_tenfold"]["count"] == 4
     assert results["effects"]["momentum"]["llc"]["pairs"] == 2
 
 
