@@ -33,7 +33,8 @@ _MESSAGES = {
     ),
     Regime.CURVATURE_ONLY: (
         "The localization holds the chains, and the loss hardly does, so the estimate is only "
-        "nbeta tr(H) / (2 gamma). Lower localization or raise nbeta, or let sj.calibrate choose."
+        "nbeta times the mean rise of the loss nearby: nbeta tr(H) / (2 gamma), if the loss is "
+        "quadratic there. Lower localization or raise nbeta, or let sj.calibrate choose."
     ),
 }
 
