@@ -20,7 +20,7 @@ from simplicity_jax._src.dln.suite import Row, Trial, relative_error
 # Class to the number of teachers, and of steps.
 EXACT_GRADIENTS = {"1k": (20, 40_000), "10k": (20, 24_000), "100k": (10, 6000), "1M": (5, 3000)}
 MINIBATCHES = {"1k": (20, 8000), "10k": (20, 8000), "100k": (5, 4000)}
-MISS, LONGER = 0.05, 8
+MISS = 0.05
 # A step costs the number of weights times the narrowest width. Each has three widths so alike that
 # its coefficient depends on the rank, and is below that of a regular model of the same map.
 CHOSEN_WIDTHS = [
@@ -60,9 +60,11 @@ def measure(store: Store, trial: Trial) -> Row:
     return row
 
 
-def measure_again(store: Store, trial: Trial) -> Row:
-    """A longer run shows whether a miss is slow mixing."""
-    return measure(store, dataclasses.replace(trial, num_steps=LONGER * (trial.num_steps or 0)))
+def lengthening(trial: Trial, row: Row) -> int:
+    """How many times as long a second run is, which shows whether a miss is slow mixing; or 0."""
+    if trial.size_class.endswith("M"):  # too costly, unless the status asks for it
+        return 3 * (row["status"] != "OK")
+    return 8 * (trial.gradients == "exact" and abs(relative_error(row)) > MISS)
 
 
 def gradients_of(row: Row) -> str:
@@ -106,14 +108,17 @@ def tables(results: Results) -> dict[str, Table]:
             ", ".join(map(str, runs[0]["widths"])),
             min(runs[0]["layer_ranks"]),
             f"{relative_error(runs[0], 'exact'):+.1%}" if runs[0].get("exact") else "",
-            *(f"{relative_error(run):+.1%}, {run['status']}" for run in runs),
+            *(
+                f"{relative_error(run):+.1%}, {run['status']}, {run['trial']['num_steps']:,} steps"
+                for run in runs
+            ),
         ]
         for runs in results["misses"]
     )
-    columns = ["Widths", "Rank", "The protocol's error", "Error"]
+    columns = ["Widths", "Rank", "The protocol's error", "First run", "Longer run"]
     return {
         "ladder": Table(header, [summary(*key, list(group)) for key, group in groups]),
-        "ladder-misses": Table([*columns, f"With {LONGER} times the steps"], misses),
+        "ladder-misses": Table(columns, misses),
         "ladder-largest": Table(
             ["Weights", "Widths", "Rank", "Aoyagi", "Estimate", "Error", "Status"], largest
         ),
@@ -141,11 +146,9 @@ def main(argv: Sequence[str]) -> None:
     chosen = [trial for trial in trials(arguments.seed) if trial.size_class in arguments.classes]
     rows = [measure(store, trial) for trial in chosen]
     misses = [
-        [row, measure_again(store, trial)]
+        [row, measure(store, dataclasses.replace(trial, num_steps=times * (trial.num_steps or 0)))]
         for trial, row in zip(chosen, rows, strict=True)
-        if abs(relative_error(row)) > MISS
-        and trial.gradients == "exact"
-        and trial.size_class.endswith("k")
+        if (times := lengthening(trial, row))
     ]
     found = {"teachers": rows, "misses": misses}
     command = f"ladder --seed {arguments.seed}"
