@@ -31,7 +31,7 @@ COMMANDS = {
     "grokking": "studies.grokking",
     "penalty-images": "studies.penalty_images",
     "penalty-text": "studies.penalty_text",
-    "penalty-contrastive": "studies.penalty_contrastive",
+    "penalty-shift": "studies.penalty_shift",
     "penalty-ppo": "studies.penalty_ppo",
     "accelerator": "accelerator",
     "redraw": "redraw",

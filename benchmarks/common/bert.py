@@ -1,19 +1,43 @@
-"""A BERT encoder (Devlin et al., 2019) in Flax, and its pretrained weights from safetensors."""
+"""BERT (Devlin et al., 2019) and DistilBERT (Sanh et al., 2019) in Flax, with their weights."""
 
 import dataclasses
 import json
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import linen as nn
-from huggingface_hub import hf_hub_download
 from jaxtyping import Array, Float, Int, PyTree
 from tokenizers import Tokenizer
 
 from benchmarks.common.files import StudyError
+from benchmarks.common.hub import model_file
+
+# DistilBERT is BERT without segments, under other names.
+_DISTILLED_SETTINGS = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "hidden_dim": "intermediate_size",
+    "dropout": "hidden_dropout_prob",
+    "activation": "hidden_act",
+}
+_OTHER_NAMES = {
+    "distilbert.": "",
+    "bert.": "",
+    ".gamma": ".weight",  # TensorFlow's, in the first BERT checkpoints
+    ".beta": ".bias",
+    "transformer.": "encoder.",
+    "q_lin": "self.query",
+    "k_lin": "self.key",
+    "v_lin": "self.value",
+    "out_lin": "output.dense",
+    "sa_layer_norm": "attention.output.LayerNorm",
+    "ffn.lin1": "intermediate.dense",
+    "ffn.lin2": "output.dense",
+    "output_layer_norm": "output.LayerNorm",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +50,8 @@ class BertConfig:
     num_attention_heads: int
     intermediate_size: int
     max_position_embeddings: int
-    layer_norm_eps: float
     hidden_dropout_prob: float
+    layer_norm_eps: float
 
 
 class Embedded(NamedTuple):
@@ -115,18 +139,17 @@ class Pretrained(NamedTuple):
 
 
 def load_pretrained(name: str) -> Pretrained:
-    """`name` is a BERT model on the Hugging Face hub, or a folder with that model's files."""
-
-    def fetch(file: str) -> Path:
-        return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
-
+    """`name` is a model on the Hugging Face hub, or a folder with that model's files."""
     try:
-        settings = json.loads(fetch("config.json").read_bytes())
-        if (settings["model_type"], settings["hidden_act"]) != ("bert", "gelu"):
-            raise ValueError("it is not a BERT with GELU activations")
+        stored = json.loads(model_file(name, "config.json").read_bytes())
+        settings: dict[str, Any] = {"layer_norm_eps": 1e-12}
+        settings |= {_DISTILLED_SETTINGS.get(key, key): value for key, value in stored.items()}
+        if settings["model_type"] not in ("bert", "distilbert") or settings["hidden_act"] != "gelu":
+            raise ValueError("it is not a BERT or a DistilBERT with GELU activations")
         config = BertConfig(**{f.name: settings[f.name] for f in dataclasses.fields(BertConfig)})
-        params = _convert(safetensors.numpy.load_file(fetch("model.safetensors")), config)
-        return Pretrained(config, params, Tokenizer.from_file(str(fetch("tokenizer.json"))))
+        tensors = safetensors.numpy.load_file(model_file(name, "model.safetensors"))
+        tokenizer = Tokenizer.from_file(str(model_file(name, "tokenizer.json")))
+        return Pretrained(config, _convert(tensors, config), tokenizer)
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
         raise StudyError(
             f"Cannot load the encoder {name}: {error!r}. Name a BERT model on huggingface.co, or "
@@ -135,13 +158,11 @@ def load_pretrained(name: str) -> Pretrained:
 
 
 def _convert(tensors: dict[str, np.ndarray], config: BertConfig) -> PyTree:
-    # The first BERT checkpoints have a prefix, and TensorFlow's names for LayerNorm.
-    named = {
-        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): (
-            value.astype(np.float32, copy=False)
-        )
-        for name, value in tensors.items()
-    }
+    named = {"embeddings.token_type_embeddings.weight": np.zeros((1, config.hidden_size), "f4")}
+    for name, value in tensors.items():
+        for other, usual in _OTHER_NAMES.items():
+            name = name.replace(other, usual)
+        named[name] = value.astype(np.float32, copy=False)
 
     def dense(name: str) -> PyTree:
         return {"kernel": named[f"{name}.weight"].T, "bias": named[f"{name}.bias"]}

@@ -12,6 +12,11 @@ def standardize(pixels: ArrayLike) -> Pictures:
     return (jnp.asarray(pixels, jnp.float32) / 255 - 0.5) / 0.25
 
 
+def brightness(images: Pictures) -> Pictures:
+    """Standardised images on a scale from 0 to 1."""
+    return images * 0.25 + 0.5
+
+
 def random_pixels(key: PRNGKeyArray, shape: tuple[int, ...]) -> Pictures:
     return standardize(jax.random.bits(key, shape, jnp.uint8))
 

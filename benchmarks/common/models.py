@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 Tokens = Float[Array, "batch token width"]
 
@@ -47,19 +47,6 @@ class ViT(nn.Module):
         patches = grid.swapaxes(2, 3).reshape(batch, across**2, -1)
         encoder = Transformer(self.depth, self.heads, self.expansion)
         return nn.Dense(self.outputs)(encoder(nn.Dense(self.width)(patches)))
-
-
-class TextTower(nn.Module):
-    outputs: int
-    vocabulary: int
-    width: int
-    depth: int
-    heads: int
-
-    @nn.compact
-    def __call__(self, words: Int[Array, "batch token"]) -> Float[Array, "batch output"]:
-        embedded = nn.Embed(self.vocabulary, self.width)(words)
-        return nn.Dense(self.outputs)(Transformer(self.depth, self.heads, expansion=4)(embedded))
 
 
 class ActorCritic(nn.Module):

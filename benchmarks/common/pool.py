@@ -1,6 +1,7 @@
 """Pools of CIFAR-10 classifiers that differ only in how they were optimised."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import optax
 from flax import linen as nn
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from benchmarks.common.calibrated import Chains
 from benchmarks.common.data import Images
 from benchmarks.common.images import Pictures, standardize
 from benchmarks.common.models import ResNet
-from benchmarks.common.study import Metrics
+from benchmarks.common.study import Metrics, Study
 from benchmarks.common.training import (
     Scalar,
     State,
@@ -24,6 +26,8 @@ from benchmarks.common.training import (
     predict,
     sgd,
 )
+
+FITTED = 99  # training accuracy, in percent
 
 
 class Recipe(NamedTuple):
@@ -37,21 +41,49 @@ class Recipe(NamedTuple):
         return "lr{}-batch{}-momentum{}-decay{}".format(*self)
 
 
+class Member(NamedTuple):
+    name: str
+    variables: PyTree
+    record: Metrics  # its recipe, seed, epochs and scores
+
+    @property
+    def diverged(self) -> bool:
+        return self.record["train_accuracy"] is None
+
+
 class Pool:
     """A ResNet is trained by SGD and a ViT by AdamW, with no augmentation, so that both can fit."""
 
-    def __init__(self, model: nn.Module, epochs: int, train: Images, test: Images) -> None:
-        self.model, self.epochs = model, epochs
+    def __init__(self, model: nn.Module, train: Images, test: Images) -> None:
+        self.model = model
         self.train_set, self.test_set = (
             Images(np.asarray(standardize(part.pixels)), part.labels) for part in (train, test)
         )
 
-    def start(self, recipe: Recipe, seed: int) -> Training:
+    def member(self, study: Study, recipe: Recipe, seed: int, epochs: Sequence[int]) -> Member:
+        """Trained from the start for each number of `epochs` in turn, until it fits its data."""
+
+        def score(variables: PyTree, data: Images, split: str, name: str) -> Metrics:
+            found = study.store.once(f"scores/{name}-{split}", self.scores, variables, data)
+            return {f"{split}_{kind}": value for kind, value in found.items()}
+
+        name = f"{type(self.model).__name__}-{recipe.name}-seed{seed}"
+        for count in epochs:
+            attempt = f"{name}-epochs{count}"
+            variables = study.train_once(f"models/{attempt}", self.start(recipe, seed, count))
+            seen = score(variables, self.train_set, "train", attempt)
+            if seen["train_accuracy"] is None or seen["train_accuracy"] >= FITTED:
+                break
+        record = recipe._asdict() | {"seed": seed, "epochs": count} | seen
+        return Member(name, variables, record | score(variables, self.test_set, "test", attempt))
+
+    def start(self, recipe: Recipe, seed: int, epochs: int) -> Training:
+        num_steps = epochs * (len(self.train_set.labels) // recipe.batch_size)
         variables = self._initialize(jax.random.key(seed))
-        state = State(variables, self._optimizer(recipe).init(variables["params"]))
-        step_fn = functools.partial(self._step, recipe.batch_size, recipe)
+        state = State(variables, self._optimizer(recipe, num_steps).init(variables["params"]))
+        step_fn = functools.partial(self._step, num_steps, recipe)
         advance = on_batches(step_fn, self.train_set, recipe.batch_size, seed)
-        return Training(state, advance, self._num_steps(recipe.batch_size))
+        return Training(state, advance, num_steps)
 
     def logits(self, variables: PyTree, images: Pictures | np.ndarray) -> Any:
         return self.model.apply(variables, images)
@@ -63,14 +95,10 @@ class Pool:
         logits = self.logits(variables, batch.pixels)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
 
-    def scores(self, variables: PyTree) -> Metrics:
-        found = {}
-        for name, data in (("train", self.train_set), ("test", self.test_set)):
-            logits = predict(functools.partial(self._compiled_logits, variables), data.pixels)
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, data.labels)
-            found[f"{name}_loss"] = float(losses.mean())
-            found[f"{name}_accuracy"] = accuracy(logits, data.labels)
-        return found
+    def scores(self, variables: PyTree, data: Images) -> Metrics:
+        logits = predict(functools.partial(self._compiled_logits, variables), data.pixels)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, data.labels)
+        return {"loss": float(losses.mean()), "accuracy": accuracy(logits, data.labels)}
 
     _compiled_logits = jax.jit(logits, static_argnums=0)
 
@@ -78,19 +106,15 @@ class Pool:
     def _initialize(self, key: PRNGKeyArray) -> PyTree:
         return self.model.init(key, self.train_set.pixels[:1])
 
-    def _num_steps(self, batch_size: int) -> int:
-        return self.epochs * (len(self.train_set.labels) // batch_size)
-
-    def _optimizer(self, recipe: Recipe) -> optax.GradientTransformation:
-        num_steps = self._num_steps(recipe.batch_size)
+    def _optimizer(self, recipe: Recipe, num_steps: int) -> optax.GradientTransformation:
         if isinstance(self.model, ResNet):
             return sgd(recipe.learning_rate, num_steps, recipe.weight_decay, recipe.momentum)
         return adamw(recipe.learning_rate, num_steps, recipe.weight_decay)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))  # one program for each batch size
+    @functools.partial(jax.jit, static_argnums=(0, 1))
     def _step(
         self,
-        batch_size: int,
+        num_steps: int,
         recipe: Recipe,
         state: State,
         key: PRNGKeyArray,
@@ -109,6 +133,11 @@ class Pool:
 
         params = state.params["params"]
         (loss, statistics), gradient = jax.value_and_grad(loss_fn, has_aux=True)(params)
-        optimizer = self._optimizer(recipe._replace(batch_size=batch_size))
+        optimizer = self._optimizer(recipe, num_steps)
         moved = descend(optimizer, state._replace(params=params), gradient)
         return moved._replace(params=statistics | {"params": moved.params}), loss
+
+
+def calibrate_once(study: Study, name: str, chains: Chains, members: Sequence[Member]) -> Metrics:
+    models = [member.variables for member in members if not member.diverged]
+    return study.run_once(f"{name}-calibration", lambda: chains.calibrate(models))

@@ -56,9 +56,16 @@ def train(
 
 
 def on_batches(
-    step_fn: Callable[..., tuple[State, Scalar]], data: PyTree, batch_size: int, seed: int
+    step_fn: Callable[..., tuple[State, Scalar]],
+    data: PyTree,
+    batch_size: int,
+    seed: int,
+    groups: Int[np.ndarray, " example"] | None = None,
 ) -> Callable[[State, int], tuple[State, Scalar]]:
-    """Feed `step_fn(state, key, step, batch)` with batches from reshuffled epochs."""
+    """Feed `step_fn(state, key, step, batch)` with batches from reshuffled epochs.
+
+    With `groups`, a batch holds examples of one group, or of neighbouring ones where they meet.
+    """
     count = num_examples(data)
     if batch_size > count:
         raise StudyError(
@@ -66,17 +73,20 @@ def on_batches(
         )
     key = jax.random.key(seed)
 
+    @functools.lru_cache(maxsize=1)
+    def batches(epoch: int) -> Int[np.ndarray, "batch row"]:
+        shuffler = np.random.default_rng((seed, epoch))
+        order = shuffler.permutation(count)[: count - count % batch_size]
+        if groups is None:
+            return order.reshape(-1, batch_size)
+        order = order[np.argsort(groups[order], kind="stable")]
+        return shuffler.permutation(order.reshape(-1, batch_size))
+
     def advance(state: State, step: int) -> tuple[State, Scalar]:
         epoch, position = divmod(step, count // batch_size)
-        rows = _epoch_order(seed, epoch, count)[position * batch_size :][:batch_size]
-        return step_fn(state, key, step, take(data, rows))
+        return step_fn(state, key, step, take(data, batches(epoch)[position]))
 
     return advance
-
-
-@functools.lru_cache(maxsize=1)
-def _epoch_order(seed: int, epoch: int, count: int) -> Int[np.ndarray, " example"]:
-    return np.random.default_rng((seed, epoch)).permutation(count)
 
 
 def adamw(rate: ArrayLike, num_steps: int, weight_decay: ArrayLike) -> optax.GradientTransformation:

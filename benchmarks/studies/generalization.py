@@ -16,14 +16,16 @@ from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
 import simplicity_jax as sj
-from benchmarks.common.correlation import column, correlate, show_interval
+from benchmarks.common import calibrated, verdicts
+from benchmarks.common.calibrated import Chains, ChainScale
+from benchmarks.common.correlation import bootstrap, column, kendall, lead, partial, pearson
 from benchmarks.common.data import CIFAR_CLASSES, fingerprint, load_cifar10, split, take
 from benchmarks.common.images import random_pixels
 from benchmarks.common.models import ResNet, ViT
-from benchmarks.common.pool import Pool, Recipe
+from benchmarks.common.pool import FITTED, Member, Pool, Recipe, calibrate_once
 from benchmarks.common.reports import Report, Results
 from benchmarks.common.study import Metrics, Study, chosen_scale, command_line
-from benchmarks.common.tables import Table, brief, number
+from benchmarks.common.tables import Table, number
 
 Measure = Callable[[PyTree], Any]
 ED_ABLATIONS: dict[str, dict[str, Any]] = {
@@ -36,12 +38,16 @@ ED_ABLATIONS: dict[str, dict[str, Any]] = {
 }
 
 
+DEGREES, NORM = ("ED", "Normalised ED"), "Parameter norm"
+STATISTICS = {"pearson": "Pearson", "kendall": "Kendall", "partial": "Partial"}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PoolScale:
+class PoolScale(ChainScale):
     vit: tuple[int, int, int, int, int]  # patch, width, depth, heads, expansion
     resnet: tuple[int, ...]  # patch, blocks, then the widths
     train_size: int | None
-    epochs: int
+    epochs: tuple[int, ...]  # tried in turn, until a model fits
     batch_sizes: tuple[int, ...]
     vit_rates: tuple[float, ...]
     vit_decays: tuple[float, ...]
@@ -50,47 +56,44 @@ class PoolScale:
     num_paths: int
     num_nodes: int
     max_degree: int
-    localizations: tuple[float, ...]
-    num_chains: int
-    chain_steps: int
-    chain_batch_size: int
     probe_size: int  # training examples for sharpness
     ascent_steps: int
+    calibrated_models: int = 8  # spread evenly through a pool
     radii: tuple[float, ...] = (0.05, 0.5)
     adaptive_radii: tuple[float, ...] = (0.5, 2.0)
     ablations: int = len(ED_ABLATIONS)  # how many of them, in order
     resamples: int = 1000
-    seed: int = 1
+    seeds: tuple[int, ...] = (2, 3)
 
 
 SCALES = {
     "smoke": PoolScale(
-        vit=(16, 8, 0, 1, 1), resnet=(16, 0, 8), train_size=64, epochs=10, batch_sizes=(32,),
+        vit=(16, 8, 0, 1, 1), resnet=(16, 0, 8), train_size=64, epochs=(10,), batch_sizes=(32,),
         vit_rates=(1e-3, 1e-2), vit_decays=(0.0, 1.0), resnet_rates=(0.01, 0.1),
-        resnet_decays=(0.0, 0.05), num_paths=4, num_nodes=16, max_degree=5,
-        localizations=(1000.0,), num_chains=2, chain_steps=40, chain_batch_size=32, probe_size=32,
-        ascent_steps=2, radii=(0.05,), adaptive_radii=(0.5,), ablations=1, resamples=20,
+        resnet_decays=(0.0, 0.05), num_paths=4, num_nodes=16, max_degree=5, chain_steps=60,
+        calibration_steps=60, chain_batch_size=32, probe_size=32, ascent_steps=2, radii=(0.05,),
+        adaptive_radii=(0.5,), ablations=1, resamples=20, calibrated_models=2,
     ),
     "cpu": PoolScale(
-        vit=(8, 32, 2, 2, 2), resnet=(4, 1, 16, 32), train_size=2000, epochs=60,
+        vit=(8, 32, 2, 2, 2), resnet=(4, 1, 16, 32), train_size=1000, epochs=(60, 120, 240),
         batch_sizes=(16, 32, 64), vit_rates=(1e-3, 3e-3, 1e-2), vit_decays=(0.0, 0.1, 0.5),
         resnet_rates=(0.02, 0.06, 0.2), resnet_decays=(0.0, 5e-4, 5e-3), num_paths=100,
-        num_nodes=64, max_degree=20, localizations=(1000.0, 10000.0), num_chains=2,
-        chain_steps=400, chain_batch_size=64, probe_size=500, ascent_steps=15,
+        num_nodes=64, max_degree=20, chain_steps=600, chain_batch_size=64, probe_size=500,
+        ascent_steps=15,
     ),
     "paper": PoolScale(
-        vit=(4, 192, 12, 3, 4), resnet=(1, 2, 64, 128, 256, 512), train_size=None, epochs=200,
-        batch_sizes=(128, 256, 512), vit_rates=(1e-4, 3e-4, 1e-3), vit_decays=(0.0, 0.05, 0.5),
-        resnet_rates=(0.01, 0.03, 0.1), resnet_decays=(0.0, 1e-4, 5e-4), num_paths=400,
-        num_nodes=200, max_degree=40, localizations=(1000.0, 10000.0), num_chains=4,
+        vit=(4, 192, 12, 3, 4), resnet=(1, 2, 64, 128, 256, 512), train_size=None,
+        epochs=(200, 400), batch_sizes=(128, 256, 512), vit_rates=(1e-4, 3e-4, 1e-3),
+        vit_decays=(0.0, 0.05, 0.5), resnet_rates=(0.01, 0.03, 0.1),
+        resnet_decays=(0.0, 1e-4, 5e-4), num_paths=400, num_nodes=200, max_degree=40, num_chains=4,
         chain_steps=4000, chain_batch_size=512, probe_size=2048, ascent_steps=30,
     ),
 }  # fmt: skip
 
 
-def measures_for(pool: Pool, scale: PoolScale) -> dict[str, Measure]:
+def measures_for(pool: Pool, scale: PoolScale, llc: Measure) -> dict[str, Measure]:
     """Every model gets the same key, so the same paths, batches and noise. None sees test data."""
-    key, images = jax.random.key(scale.seed), pool.train_set.pixels
+    key, images = jax.random.key(1), pool.train_set.pixels
     degree = functools.partial(
         sj.effective_degree,
         key,
@@ -103,20 +106,7 @@ def measures_for(pool: Pool, scale: PoolScale) -> dict[str, Measure]:
         "ED": functools.partial(degree, pool.probabilities, inputs=images),
         "Normalised ED": functools.partial(degree, pool.logits, inputs=images, normalize=True),
     }
-    measures: dict[str, Measure] = dict(kinds)
-    for gamma in scale.localizations:
-        measures[f"LLC, gamma {gamma:g}"] = functools.partial(
-            sj.estimate_llc,
-            key,
-            pool.losses,
-            data=pool.train_set,
-            localization=gamma,
-            num_chains=scale.num_chains,
-            num_steps=scale.chain_steps,
-            batch_size=scale.chain_batch_size,
-            control_variates=False,  # near zero loss, a batch has little gradient to subtract
-            progress=False,
-        )
+    measures: dict[str, Measure] = {**kinds, "LLC": llc}
     probe = take(pool.train_set, slice(scale.probe_size))
     for name, climb, radii in (
         ("Sharpness", sj.baselines.sharpness, scale.radii),
@@ -126,9 +116,7 @@ def measures_for(pool: Pool, scale: PoolScale) -> dict[str, Measure]:
             measures[f"{name}, radius {radius:g}"] = functools.partial(
                 climb, key, pool.losses, data=probe, radius=radius, num_steps=scale.ascent_steps
             )
-    measures["Parameter norm"] = functools.partial(
-        sj.baselines.parameter_norm, key, pool.losses, data=probe
-    )
+    measures[NORM] = functools.partial(sj.baselines.parameter_norm, key, pool.losses, data=probe)
     noise = {"inputs": np.asarray(random_pixels(key, (2 * scale.num_paths, *images.shape[1:])))}
     for kind, name in itertools.product(kinds, list(ED_ABLATIONS)[: scale.ablations]):
         measures[f"{kind}, {name}"] = functools.partial(kinds[kind], **ED_ABLATIONS[name] or noise)
@@ -139,99 +127,125 @@ def read(measure: Measure, variables: PyTree) -> Metrics:
     started = time.process_time()
     with warnings.catch_warnings(action="ignore"):  # the status is kept
         result = jax.block_until_ready(measure(variables))
-    seconds = time.process_time() - started
-    if isinstance(result, sj.LLCResult):
-        value, status = result.llc, brief(result)["status"]
-    elif isinstance(result, sj.EDResult):
-        value, status = result.ed, "OK" if result.ok else "not ok"
-    else:
-        value, status = result, None
-    return {"value": float(value), "status": status, "seconds": seconds}
+    spent = {"seconds": time.process_time() - started}
+    if isinstance(result, dict):
+        return spent | {"value": result["llc"]} | {k: result[k] for k in ("status", "regime")}
+    if isinstance(result, sj.EDResult):
+        return spent | {"value": float(result.ed if result.ok else np.nan)}
+    return spent | {"value": float(result)}
 
 
-def assess(
-    study: Study, pool: Pool, measures: Mapping[str, Measure], name: str, recipe: Recipe
-) -> Metrics:
-    variables = study.train_once(f"models/{name}", pool.start(recipe, study.scale.seed))
-    scores = pool.scores(variables)
-    gap = scores["train_accuracy"] - scores["test_accuracy"]
-    skipped = {"value": None, "status": "training diverged", "seconds": None}
+def assess(measures: Mapping[str, Measure], member: Member) -> Metrics:
+    skipped = {"value": None, "seconds": None, "status": "training diverged", "regime": "none"}
     readings = {
-        name: read(measure, variables) if np.isfinite(gap) else skipped
+        name: skipped if member.diverged else read(measure, member.variables)
         for name, measure in measures.items()
     }
-    return recipe._asdict() | scores | {"gap": gap, "measures": readings}
+    gap = number(member.record["train_accuracy"]) - number(member.record["test_accuracy"])
+    return member.record | {"gap": gap, "measures": readings}
 
 
-def analyse(rows: Sequence[Metrics], resamples: int) -> Metrics:
+def analyse(rows: Sequence[Metrics], scale: PoolScale) -> Metrics:
+    """Over the models that fit: the gap of any other mostly says how far it got."""
+
+    def grid(found: Sequence[Metrics], name: str) -> np.ndarray:
+        values = np.where(column(rows, "train_accuracy") >= FITTED, column(found, name), np.nan)
+        return values.reshape(-1, len(scale.seeds))
+
     readings = {name: [row["measures"][name] for row in rows] for name in rows[0]["measures"]}
-    values = {name: column(found, "value") for name, found in readings.items()}
-    llcs = [name for name in values if name.startswith("LLC")]
+    values = {name: grid(found, "value") for name, found in readings.items()}
+    gap, loss = grid(rows, "gap"), grid(rows, "train_loss")
+    across = functools.partial(bootstrap, resamples=scale.resamples)
+
+    def with_gap(x: np.ndarray) -> Metrics:
+        given = [control for control in (loss, values[NORM]) if control is not x]
+        plain = {"pearson": across(pearson, x, gap), "kendall": across(kendall, x, gap)}
+        return plain | {"partial": across(partial, x, gap, *given)}
+
+    def closeness(name: str) -> float:
+        return float(np.nan_to_num(abs(bootstrap(kendall, values[name], gap, resamples=1).mean)))
+
+    sharpest = max((name for name in values if "harpness" in name), key=closeness)
     return {
         "models": rows,
         "with_gap": {
-            name: correlate(values[name], column(rows, "gap"), resamples)
-            | {
-                # The median leaves out the first model's compilation.
-                "seconds": float(np.nanmedian(column(found, "seconds"))),
-                "flagged": sum(reading["status"] not in (None, "OK") for reading in found),
-            }
+            # The median leaves out the first model's compilation.
+            name: with_gap(values[name]) | {"seconds": np.nanmedian(column(found, "seconds"))}
             for name, found in readings.items()
+        }
+        | {"Training loss": with_gap(loss) | {"seconds": 0}},
+        "gap_between_seeds": across(kendall, gap[:, 0], gap[:, -1]),
+        "leads": {
+            degree: {x: across(lead, values[degree], values[x], gap) for x in (sharpest, NORM)}
+            for degree in DEGREES
         },
-        # A control: where some models do not fit, the gap mostly says how well each did.
-        "train_loss_with_gap": correlate(
-            column(rows, "train_loss"), column(rows, "gap"), resamples
-        ),
-        "ed_with_llc": {
-            f"{ed} with {llc}": correlate(values[ed], values[llc], resamples)
-            for ed, llc in itertools.product(("ED", "Normalised ED"), llcs)
-        },
+        "with_llc": {name: across(kendall, values[name], values["LLC"]) for name in DEGREES},
     }
 
 
+def survey(study: Study, family: str, pool: Pool, recipes: Sequence[Recipe]) -> Metrics:
+    scale: PoolScale = study.scale
+    members = [pool.member(study, r, seed, scale.epochs) for r in recipes for seed in scale.seeds]
+    chains, sound = (
+        Chains(scale, pool.losses, pool.train_set),
+        [m for m in members if not m.diverged],
+    )
+    spread = np.linspace(0, len(sound) - 1, min(scale.calibrated_models, len(sound)), dtype=int)
+    calibration = calibrate_once(study, family, chains, [sound[i] for i in spread])
+    measures = measures_for(pool, scale, functools.partial(chains.estimate, calibration))
+    rows = [study.run_once(m.name, functools.partial(assess, measures, m)) for m in members]
+    llc_runs = [row["measures"]["LLC"] for row in rows]
+    return analyse(rows, scale) | {"calibration": calibration, "llc_runs": llc_runs}
+
+
 def tables(results: Results) -> dict[str, Table]:
-    pools = list(results["pools"].values())
-    headings = [f"{pool}, {x}" for pool in results["pools"] for x in ("Pearson", "Kendall")]
+    pools = results["pools"]
 
-    def intervals(found: Sequence[Metrics]) -> list[str]:
-        return [show_interval(row[name]) for row in found for name in ("pearson", "kendall")]
-
-    def with_gap(measure: str) -> list[str]:
-        found = [pool["with_gap"][measure] for pool in pools]
-        seconds = ", ".join(f"{number(row['seconds']):.2g}" for row in found)
-        return [measure, *intervals(found), seconds, ", ".join(str(r["flagged"]) for r in found)]
-
-    def overview(name: str, rows: Sequence[Metrics]) -> list[str]:
+    def overview(name: str, pool: Metrics) -> list[str]:
+        rows = pool["models"]
         settings = [
             ", ".join(f"{x:g}" for x in np.unique(column(rows, setting)))
-            for setting in ("learning_rate", "batch_size", "weight_decay")
+            for setting in ("learning_rate", "batch_size", "weight_decay", "epochs")
         ]
-        gaps, fitted = column(rows, "gap"), np.sum(column(rows, "train_accuracy") >= 99)
+        gaps, fitted = column(rows, "gap"), np.sum(column(rows, "train_accuracy") >= FITTED)
         span = f"{np.nanmin(gaps):.0f} to {np.nanmax(gaps):.0f}"
-        return [name, *settings, span, f"{fitted} of {len(rows)}"]
+        agreement = verdicts.interval(pool["gap_between_seeds"])
+        return [name, *settings, f"{fitted} of {len(rows)}", span, agreement]
 
-    control = intervals([pool["train_loss_with_gap"] for pool in pools])
+    def with_gap(measure: str) -> list[str]:
+        found = [pool["with_gap"][measure] for pool in pools.values()]
+        seconds = ", ".join(f"{number(row['seconds']):.2g}" for row in found)
+        return [measure, *(verdicts.interval(x[k]) for x in found for k in STATISTICS), seconds]
+
+    described = ["Learning rate", "Batch", "Weight decay", "Epochs", f"Fit to {FITTED}%"]
+    described += ["Gap, points", "Gap's tau between seeds"]
+    headings = [f"{pool}, {x}" for pool in pools for x in STATISTICS.values()]
+    leads = (
+        [name, degree, rival, *verdicts.restored(found).cells(worthwhile=0.1, places=2)]
+        for name, pool in pools.items()
+        for degree, rivals in pool["leads"].items()
+        for rival, found in rivals.items()
+    )
+    settings = (
+        [
+            name,
+            *calibrated.summary(pool["calibration"], pool["llc_runs"]),
+            *map(verdicts.interval, pool["with_llc"].values()),
+        ]
+        for name, pool in pools.items()
+    )
+    with_degrees = [f"Tau with {name}" for name in DEGREES]
+    measures = next(iter(pools.values()))["with_gap"]
     return {
-        "gap-pools": Table(
-            ["Pool", "Learning rate", "Batch", "Weight decay", "Gap, points", "Fit to 99%"],
-            (overview(name, pool["models"]) for name, pool in results["pools"].items()),
-        ),
-        "gap-correlations": Table(
-            ["With the gap", *headings, "Seconds", "Not ok"],
-            [*map(with_gap, pools[0]["with_gap"]), ["Control: training loss", *control, "", ""]],
-        ),
-        "ed-with-llc": Table(
-            ["Across models", *headings],
-            (
-                [pair, *intervals([pool["ed_with_llc"][pair] for pool in pools])]
-                for pair in pools[0]["ed_with_llc"]
-            ),
-        ),
+        "gap-pools": Table(["Pool", *described], itertools.starmap(overview, pools.items())),
+        "gap-leads": Table(["Pool", "Measure", "Against", *verdicts.HEADINGS], leads),
+        "gap-correlations": Table(["With the gap", *headings, "Seconds"], map(with_gap, measures)),
+        "gap-llc": Table(["Pool", *calibrated.HEADINGS, *with_degrees], settings),
     }
 
 
 def trim(results: Results) -> Results:
-    """Each model keeps its values, in the order of `with_gap`, which sums up statuses and times."""
+    """Each model keeps its values, in the order of `with_gap`, which sums up the times."""
     pools = copy.deepcopy(results["pools"])
     for pool in pools.values():
         for row in pool["models"]:
@@ -245,12 +259,13 @@ def plot(results: Results, path: Path) -> None:
     size = (3 + 3.5 * len(pools), 1.2 + 0.26 * len(names))
     figure, rows = Figure(figsize=size, layout="constrained"), np.arange(len(names))
     panels = figure.subplots(1, len(pools), sharey=True, squeeze=False)[0]
+    labels = {"kendall": "Kendall's tau", "partial": "Given the training loss and the norm"}
     for panel, (title, found) in zip(panels, pools.items(), strict=True):
-        for i, statistic in enumerate(("pearson", "kendall")):
-            value, low, high = column([found["with_gap"][name] for name in names], statistic).T
+        for i, (statistic, label) in enumerate(labels.items()):
+            value, low, high, _ = column([found["with_gap"][name] for name in names], statistic).T
             heights = rows + 0.3 * i - 0.15
             panel.hlines(heights, low, high, color=f"C{i}", lw=1)
-            panel.plot(value, heights, "o", ms=4, color=f"C{i}", label=statistic.title())
+            panel.plot(value, heights, "o", ms=4, color=f"C{i}", label=label)
         panel.axvline(0, color="0.6", lw=0.8)
         panel.set(title=title, xlim=(-1, 1), xlabel="Correlation with the gap, 95% interval")
     panels[0].set_yticks(rows, names)
@@ -277,15 +292,12 @@ def main(argv: Sequence[str]) -> None:
     pools = {}
     for family in arguments.models or families:
         model, rates, decays = families[family]
-        pool = Pool(model, scale.epochs, split(train, scale.train_size)[0], test)
+        pool = Pool(model, split(train, scale.train_size)[0], test)
         grid = itertools.product(rates, scale.batch_sizes, decays)
         recipes = [Recipe(rate, batch, weight_decay=decay) for rate, batch, decay in grid]
         if study.trial_steps is not None:
-            study.try_steps(family, pool.start(recipes[0], scale.seed))
-            continue
-        run = functools.partial(assess, study, pool, measures_for(pool, scale))
-        named = {f"{family}-{recipe.name}": recipe for recipe in recipes}
-        rows = [study.run_once(name, functools.partial(run, name, r)) for name, r in named.items()]
-        pools[type(model).__name__] = analyse(rows, scale.resamples)
+            study.try_steps(family, pool.start(recipes[0], 0, scale.epochs[0]))
+        else:
+            pools[type(model).__name__] = survey(study, family, pool, recipes)
     if pools:
         study.finish({"pools": pools})

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from benchmarks.common import regularizers
 from benchmarks.common.comparison import (
     Method,
-    Scale,
     compare,
     comparison_command_line,
     methods_table,
@@ -23,20 +22,11 @@ from benchmarks.common.images import Pictures, augment, random_pixels, standardi
 from benchmarks.common.models import ViT
 from benchmarks.common.reports import Report, Results
 from benchmarks.common.study import Metrics, Study, chosen_scale
+from benchmarks.common.supervised import Supervised, SupervisedScale
 from benchmarks.common.tables import Table
-from benchmarks.common.training import (
-    Scalar,
-    State,
-    Training,
-    accuracy,
-    adamw,
-    descend,
-    loss_and_gradient,
-    on_batches,
-    predict,
-)
+from benchmarks.common.training import Scalar, accuracy, adamw, predict
 from benchmarks.common.verdicts import gains_table
-from simplicity_jax import degree_penalty, effective_degree, sine_ramp
+from simplicity_jax import degree_penalty, effective_degree
 
 WEIGHT_DECAY = 0.05
 METHODS = {
@@ -52,19 +42,13 @@ METHODS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ImageScale(Scale):
+class ImageScale(SupervisedScale):
     patch: int
     width: int
     depth: int
     heads: int
     expansion: int
-    train_size: int | None  # None for all but the validation split
-    validation_size: int
-    epochs: int
-    batch_size: int
-    learning_rate: float
     max_shift: int
-    micro_batches: int = 1
     num_nodes: int = 4
     max_degree: int = 3
     measured_paths: int = 50
@@ -88,26 +72,22 @@ SCALES = {
 }  # fmt: skip
 
 
-class ImageExperiment:
+class ImageExperiment(Supervised):
     def __init__(self, scale: ImageScale, train: Images, test: Images) -> None:
         self.scale, self.test_set = scale, test
-        self.validation_set, self.train_set = split(train, scale.validation_size, scale.train_size)
-        self.num_steps = scale.epochs * (len(self.train_set.labels) // scale.batch_size)
+        self.validation_set, train_set = split(train, scale.validation_size, scale.train_size)
+        super().__init__(scale, train_set, frozen={})
         self.model = ViT(
             len(CIFAR_CLASSES), scale.patch, scale.width, scale.depth, scale.heads, scale.expansion
         )
-        self.initialize = jax.jit(lambda key: self.model.init(key, standardize(test.pixels[:1])))
         self.logits = jax.jit(lambda params, pixels: self.model.apply(params, standardize(pixels)))
 
     def probabilities(self, params: PyTree, images: Pictures) -> Float[Array, "batch class"]:
         return jax.nn.softmax(self.model.apply(params, images))  # type: ignore[arg-type]
 
-    def start(self, method: str, setting: float, seed: int) -> Training:
-        params = self.initialize(jax.random.key(seed))
-        state = State(params, self.optimizer(method, setting).init(params))
-        step_fn = functools.partial(self.step, method, setting)
-        advance = on_batches(step_fn, self.train_set, self.scale.batch_size, seed)
-        return Training(state, advance, self.num_steps)
+    @functools.partial(jax.jit, static_argnums=0)
+    def initialize(self, key: PRNGKeyArray) -> PyTree:
+        return self.model.init(key, standardize(self.test_set.pixels[:1]))
 
     def optimizer(self, method: str, setting: float) -> optax.GradientTransformation:
         decay = setting if method == "plain" else WEIGHT_DECAY
@@ -116,23 +96,9 @@ class ImageExperiment:
             return regularizers.sharpness_aware(optimizer, setting, adaptive=method == "asam")
         return optimizer
 
-    @functools.partial(jax.jit, static_argnums=(0, 1))
-    def step(
-        self, method: str, setting: float, state: State, key: PRNGKeyArray, step: int, batch: Images
-    ) -> tuple[State, Scalar]:
-        augment_key, loss_key = jax.random.split(jax.random.fold_in(key, step))
-        images = augment(augment_key, standardize(batch.pixels), self.scale.max_shift)
-        targets = jax.nn.one_hot(batch.labels, len(CIFAR_CLASSES))
-        both = functools.partial(
-            loss_and_gradient,
-            functools.partial(self.loss, method, setting, step),
-            key=loss_key,
-            batch=(images, targets),
-            micro_batches=self.scale.micro_batches,
-        )
-        loss, gradient = both(state.params)
-        optimizer = self.optimizer(method, setting)
-        return descend(optimizer, state, gradient, grad_fn=lambda params, _: both(params)[1]), loss
+    def prepare(self, key: PRNGKeyArray, batch: Images) -> PyTree:
+        images = augment(key, standardize(batch.pixels), self.scale.max_shift)
+        return images, jax.nn.one_hot(batch.labels, len(CIFAR_CLASSES))
 
     def loss(
         self,
@@ -161,7 +127,7 @@ class ImageExperiment:
             num_nodes=self.scale.num_nodes,
             max_degree=self.scale.max_degree,
         )
-        return loss + sine_ramp(setting, self.num_steps // 3)(step) * penalty
+        return loss + self.penalty_weight(setting, step) * penalty
 
     def accuracy_on(self, params: PyTree, data: Images) -> float:
         return accuracy(predict(functools.partial(self.logits, params), data.pixels), data.labels)

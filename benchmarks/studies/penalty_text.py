@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
@@ -15,7 +16,6 @@ from benchmarks.common import regularizers
 from benchmarks.common.bert import Bert, Embedded, Pretrained, load_pretrained
 from benchmarks.common.comparison import (
     Method,
-    Scale,
     compare,
     comparison_command_line,
     methods_table,
@@ -25,100 +25,86 @@ from benchmarks.common.data import Sentences, fingerprint, load_cola, split, tak
 from benchmarks.common.files import StudyError
 from benchmarks.common.reports import Report, Results
 from benchmarks.common.study import Metrics, Study, chosen_scale
+from benchmarks.common.supervised import Supervised, SupervisedScale
 from benchmarks.common.tables import Table
-from benchmarks.common.training import (
-    Scalar,
-    State,
-    Training,
-    accuracy,
-    adamw,
-    descend,
-    loss_and_gradient,
-    on_batches,
-    predict,
-)
+from benchmarks.common.training import Scalar, State, accuracy, adamw, on_batches, predict
 from benchmarks.common.verdicts import gains_table
-from simplicity_jax import degree_penalty, sine_ramp
+from simplicity_jax import degree_penalty
 
 WEIGHT_DECAY = 0.01
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 BERT_BASE = "google-bert/bert-base-uncased"
 METHODS = {
-    "plain": Method("Plain", "weight decay", (WEIGHT_DECAY, 0.1, 1.0)),
-    "mixup": Method("Mixup", "alpha", (0.2, 1.0, 0.05)),
+    "plain": Method("Plain", "rate times", (1.0, 2.0, 0.5)),
     "ed": Method("ED, anchored", "weight", (0.3, 1.0, 0.1)),
+    "mixup": Method("Mixup", "alpha", (0.2, 1.0, 0.04)),
 }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TextScale(Scale):
+class TextScale(SupervisedScale):
     model: str
-    tune_embeddings: bool
+    frozen_stages: int  # from the bottom; the embeddings are the first
     train_length: int  # in tokens
     length: int  # at which validation and test sentences are cut
-    train_size: int | None
-    validation_size: int
+    length_step: int  # a batch is padded to a multiple of this; each length compiles once
     test_size: int | None = None
-    epochs: int
-    batch_size: int
-    learning_rate: float
-    micro_batches: int = 1
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
 
 
 SCALES = {
     "smoke": TextScale(
-        model=MINILM, tune_embeddings=False, train_length=8, length=8, train_size=16,
-        validation_size=32, test_size=32, epochs=1, batch_size=8, learning_rate=2e-4,
-        seeds=(1,), num_candidates=1,
+        model=DISTILBERT, frozen_stages=6, train_length=8, length=8, length_step=8, train_size=16,
+        validation_size=32, test_size=32, epochs=1, batch_size=8, learning_rate=2e-4, seeds=(1,),
+        num_candidates=1,
     ),
     "cpu": TextScale(
-        model=MINILM, tune_embeddings=False, train_length=12, length=24, train_size=4000,
-        validation_size=1000, epochs=2, batch_size=32, learning_rate=2e-4, num_candidates=2,
+        model=DISTILBERT, frozen_stages=4, train_length=15, length=36, length_step=3,
+        train_size=None, validation_size=1000, epochs=2, batch_size=32, learning_rate=2e-4,
+        num_candidates=2,
     ),
     "paper": TextScale(
-        model=BERT_BASE, tune_embeddings=True, train_length=48, length=48, train_size=None,
-        validation_size=1000, epochs=3, batch_size=32, learning_rate=2e-5, micro_batches=4,
+        model=BERT_BASE, frozen_stages=0, train_length=48, length=48, length_step=16,
+        train_size=None, validation_size=1000, epochs=3, batch_size=32, learning_rate=2e-5,
+        micro_batches=4,
     ),
 }  # fmt: skip
 
 
 class Examples(NamedTuple):
-    inputs: Any  # tokens and their mask or, if the embeddings are frozen, an Embedded
+    tokens: Int[np.ndarray, "example token"]
+    present: Float[np.ndarray, "example token"]
     labels: Int[np.ndarray, " example"]
 
+    def lengths(self, step: int) -> Int[np.ndarray, " example"]:
+        """Rounded up to a multiple of `step`."""
+        return step * np.ceil(self.present.sum(axis=1) / step).astype(int)
 
-class TextExperiment:
+    def trimmed(self, step: int) -> "Examples":
+        length = self.lengths(step).max()
+        return Examples(self.tokens[:, :length], self.present[:, :length], self.labels)
+
+
+class TextExperiment(Supervised):
     def __init__(
         self, scale: TextScale, pretrained: Pretrained, train: Sentences, test: Sentences
     ) -> None:
-        self.scale, self.pretrained = scale, pretrained
-        self.model = Bert(pretrained.config)
-        self.encoder = {
-            name: part
-            for name, part in pretrained.params.items()
-            if scale.tune_embeddings or name != "embeddings"
-        }
+        def tokenized(sentences: Sentences, length: int) -> Examples:
+            return Examples(*pretrained.tokenize(sentences.texts, length), sentences.labels)
+
+        self.scale, self.model = scale, Bert(pretrained.config)
+        stages = list(pretrained.params.items())
+        self.tuned = dict(stages[scale.frozen_stages :])
         validation, train = split(train, scale.validation_size, None)
         # Cutting a sentence short can make it ungrammatical, so long ones are left out instead.
-        lengths = pretrained.tokenize(train.texts, scale.train_length + 1)[1].sum(axis=1)
-        (train,) = split(take(train, lengths <= scale.train_length), scale.train_size)
-        self.train_set = self.prepare(train, scale.train_length)
-        self.validation_set = self.prepare(validation, scale.length)
-        self.test_set = self.prepare(split(test, scale.test_size)[0], scale.length)
-        self.num_steps = scale.epochs * (len(train.labels) // scale.batch_size)
+        short = tokenized(train, scale.train_length + 1).lengths(1) <= scale.train_length
+        train_set = tokenized(split(take(train, short), scale.train_size)[0], scale.train_length)
+        self.validation_set = tokenized(validation, scale.length)
+        self.test_set = tokenized(split(test, scale.test_size)[0], scale.length)
+        super().__init__(scale, train_set, frozen=dict(stages[: scale.frozen_stages]))
 
-    def prepare(self, sentences: Sentences, length: int) -> Examples:
-        inputs: Any = self.pretrained.tokenize(sentences.texts, length)
-        if not self.scale.tune_embeddings:
-            inputs = jax.device_get(self.look_up(self.pretrained.params, inputs))
-        return Examples(inputs, sentences.labels)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def look_up(self, params: PyTree, inputs: tuple[Array, Array]) -> Any:
-        return self.model.apply({"params": params}, *inputs, method="embed")
-
-    def embed(self, params: PyTree, inputs: Any) -> Embedded:
-        return self.look_up(params, inputs) if self.scale.tune_embeddings else inputs
+    def embed(self, params: PyTree, tokens: Any, present: Any) -> Any:
+        return self.model.apply({"params": params}, tokens, present, method="embed")
 
     def classify(self, params: PyTree, x: Embedded, key: PRNGKeyArray | None = None) -> Any:
         """Logits; with a key, under Dropout."""
@@ -129,37 +115,29 @@ class TextExperiment:
         return jax.nn.softmax(self.classify(params, x))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def logits(self, params: PyTree, inputs: Any) -> Float[Array, "batch class"]:
-        return self.classify(params, self.embed(params, inputs))
+    def logits(self, params: PyTree, batch: Examples) -> Float[Array, "batch class"]:
+        return self.classify(params, self.embed(params, batch.tokens, batch.present))
 
-    def start(self, method: str, setting: float, seed: int) -> Training:
-        kernel = 0.02 * jax.random.normal(jax.random.key(seed), (self.model.config.hidden_size, 2))
-        head = {"kernel": kernel, "bias": np.zeros(2, np.float32)}
-        params = jax.device_put(self.encoder | {"head": head})
-        state = State(params, self.optimizer(method, setting).init(params))
-        step_fn = functools.partial(self.step, method, setting)
-        advance = on_batches(step_fn, self.train_set, self.scale.batch_size, seed)
-        return Training(state, advance, self.num_steps)
+    def initialize(self, key: PRNGKeyArray) -> PyTree:
+        kernel = 0.02 * jax.random.normal(key, (self.model.config.hidden_size, 2))
+        head = {"kernel": kernel, "bias": jnp.zeros(2)}
+        return jax.tree.map(jnp.array, self.tuned) | {"head": head}
 
     def optimizer(self, method: str, setting: float) -> optax.GradientTransformation:
-        decay = setting if method == "plain" else WEIGHT_DECAY
-        return adamw(self.scale.learning_rate, self.num_steps, decay)
+        rate = self.scale.learning_rate * (setting if method == "plain" else 1)
+        return adamw(rate, self.num_steps, WEIGHT_DECAY)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
-    def step(
-        self,
-        method: str,
-        setting: float,
-        state: State,
-        key: PRNGKeyArray,
-        step: int,
-        batch: Examples,
-    ) -> tuple[State, Scalar]:
-        loss_fn = functools.partial(self.loss, method, setting, step)
-        loss, gradient = loss_and_gradient(
-            loss_fn, state.params, jax.random.fold_in(key, step), batch, self.scale.micro_batches
-        )
-        return descend(self.optimizer(method, setting), state, gradient), loss
+    def feed(self, step_fn: Callable[..., Any], seed: int) -> Callable[[State, int], Any]:
+        """Sentences of like length together, with little padding."""
+
+        def on_trimmed(state: State, key: PRNGKeyArray, step: int, batch: Examples) -> Any:
+            return step_fn(state, key, step, batch.trimmed(self.scale.length_step))
+
+        lengths = self.train_set.lengths(self.scale.length_step)
+        return on_batches(on_trimmed, self.train_set, self.batch_size, seed, groups=lengths)
+
+    def prepare(self, key: PRNGKeyArray, batch: Examples) -> PyTree:
+        return (batch.tokens, batch.present), jax.nn.one_hot(batch.labels, 2)
 
     def loss(
         self,
@@ -168,10 +146,10 @@ class TextExperiment:
         step: int,
         params: PyTree,
         key: PRNGKeyArray,
-        batch: Examples,
+        batch: PyTree,
     ) -> Scalar:
         dropout_key, method_key = jax.random.split(key)
-        embedded, targets = self.embed(params, batch.inputs), jax.nn.one_hot(batch.labels, 2)
+        embedded, targets = self.embed(params, *batch[0]), batch[1]
         if method == "mixup":
             embedded, targets = regularizers.mixup(method_key, (embedded, targets), setting)
         logits = self.classify(params, embedded, dropout_key)
@@ -179,10 +157,14 @@ class TextExperiment:
         if method != "ed":
             return loss
         penalty = degree_penalty(method_key, self.probabilities, params, embedded, labels=targets)
-        return loss + sine_ramp(setting, self.num_steps // 3)(step) * penalty
+        return loss + self.penalty_weight(setting, step) * penalty
 
     def scores(self, params: PyTree, data: Examples) -> Metrics:
-        logits = predict(functools.partial(self.logits, params), data.inputs, batch_size=32)
+        def forward(batch: Examples) -> Array:
+            return self.logits(self.frozen | params, batch.trimmed(self.scale.length_step))
+
+        data = take(data, np.argsort(data.lengths(1)))
+        logits = predict(forward, data, batch_size=32)
         correct = accuracy(logits, data.labels)
         matthews = 100 * float(matthews_corrcoef(data.labels, logits.argmax(-1)))
         return {"matthews": matthews if np.isfinite(correct) else np.nan, "accuracy": correct}
@@ -212,7 +194,11 @@ def distance_from_original(name: str, pretrained: Pretrained, texts: np.ndarray)
 
 
 def tables(results: Results) -> dict[str, Table]:
-    columns = {"matthews": ("Matthews correlation (%)", 1), "accuracy": ("Accuracy", 1)}
+    columns = {
+        "matthews": ("Matthews correlation (%)", 1),
+        "train_matthews": ("On training sentences", 1),
+        "accuracy": ("Accuracy", 1),
+    }
     claims = [("ed", "plain"), ("ed", "mixup")]
     return {
         "penalty-text": methods_table(results, columns),
@@ -226,7 +212,7 @@ REPORTS = [Report("penalty-text", tables, functools.partial(plot_methods, AXES))
 
 def main(argv: Sequence[str]) -> None:
     parser = comparison_command_line("penalty-text", __doc__, SCALES, METHODS)
-    parser.add_argument("--model", help="a BERT on the Hugging Face hub, or a folder")
+    parser.add_argument("--model", help="a BERT or DistilBERT on the Hugging Face hub, or a folder")
     parser.add_argument(
         "--check-encoder", action="store_true", help="only compare with the PyTorch model"
     )

@@ -199,3 +199,11 @@ def test_mixup_blends_inputs_and_targets_alike():
     inputs, targets = jax.jit(regularizers.mixup)(KEY, (np.arange(4.0), np.eye(4)), 4.0)
     np.testing.assert_allclose(targets @ np.arange(4), inputs, atol=1e-6)
     assert targets.max() < 1
+
+
+def test_grouped_batches_cover_an_epoch_and_keep_groups_apart():
+    rows = np.arange(24)
+    advance = on_batches(lambda state, key, step, batch: batch, rows, 4, seed=0, groups=rows % 3)
+    first, second = np.array([advance(None, step) for step in range(12)]).reshape(2, 6, 4)
+    assert sorted(first.ravel()) == sorted(second.ravel()) == rows.tolist()
+    assert not np.ptp(first % 3, axis=1).any() and np.any(first != second)

@@ -1,18 +1,21 @@
 """The penalty studies end to end at smoke scale, on small files written here."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from scipy.signal import correlate
 from scipy.special import erf, softmax
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from benchmarks import cli
+from benchmarks.common import resnet
 from benchmarks.common.bert import Bert, load_pretrained
 from benchmarks.common.files import StudyError
-from benchmarks.studies import penalty_contrastive, penalty_images, penalty_ppo, penalty_text
+from benchmarks.studies import penalty_images, penalty_ppo, penalty_shift, penalty_text
 
 WIDTH = 8
 
@@ -62,6 +65,25 @@ def bert_dir(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def resnet_dir(tmp_path_factory):
+    """A random ResNet of two blocks, under timm's names."""
+    folder, rng, tensors = tmp_path_factory.mktemp("resnet"), np.random.default_rng(0), {}
+    for convolution, norm, shape in (
+        ("conv1", "bn1", (8, 3, 7, 7)),
+        ("layer1.0.conv1", "layer1.0.bn1", (8, 8, 3, 3)),
+        ("layer1.0.conv2", "layer1.0.bn2", (8, 8, 3, 3)),
+        ("layer2.0.conv1", "layer2.0.bn1", (16, 8, 3, 3)),
+        ("layer2.0.conv2", "layer2.0.bn2", (16, 16, 3, 3)),
+        ("layer2.0.downsample.0", "layer2.0.downsample.1", (16, 8, 1, 1)),
+    ):
+        tensors[f"{convolution}.weight"] = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        for part, centre in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 0.5)):
+            tensors[f"{norm}.{part}"] = rng.normal(centre, 0.1, shape[0])
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 def run(study, data_dir, out, *options):
     study.main(["--scale", "smoke", "--data-dir", str(data_dir), "--out", str(out), *options])
     (folder,) = out.iterdir()
@@ -85,21 +107,51 @@ def test_images(data_dir, tmp_path):
     assert degree["ed"] < degree["plain"]
 
 
-@pytest.mark.parametrize(("tune", "only"), [("false", ["plain", "mixup"]), ("true", ["ed"])])
-def test_text(data_dir, bert_dir, tmp_path, tune, only):
-    changes = [f"tune_embeddings={tune}", "learning_rate=0.03", "train_size=64", "epochs=10"]
+@pytest.mark.parametrize(("frozen", "only"), [(2, ["plain", "mixup"]), (0, ["ed"])])
+def test_text(data_dir, bert_dir, tmp_path, frozen, only):
+    changes = [f"frozen_stages={frozen}", "learning_rate=0.03", "train_size=64", "epochs=10"]
     options = ["--model", str(bert_dir), "--methods", *only, "--set", *changes]
     methods = run(penalty_text, data_dir, tmp_path, *options)
     assert all(methods[name]["summary"]["matthews"]["mean"] > 80 for name in only)
 
 
-def test_contrastive(data_dir, tmp_path):
-    changes = ["image_tower=[16,0,1,1]", "text_tower=[16,0,1]", "pretrain_epochs=60"]
-    changes += ["num_candidates=1"]
-    methods = run(penalty_contrastive, data_dir, tmp_path, "--set", *changes)
+def test_shift(data_dir, resnet_dir, tmp_path):
+    options = ["--model", str(resnet_dir), "--set", "side=8", "epochs=20", "learning_rate=0.01"]
+    methods = run(penalty_shift, data_dir, tmp_path, *options)
     plain, penalized = (methods[name]["summary"]["accuracy_curve"] for name in ("plain", "ed"))
-    assert plain["mean"][0] == penalized["mean"][0] > 90  # zero-shot, from the same weights
-    assert plain["std"][0] == 0
+    assert plain["mean"][0] == penalized["mean"][0] > 30  # one linear probe starts every run
+    assert plain["std"][0] == 0 and plain["mean"][-1] > max(plain["mean"][0], 90)
+    assert methods["plain"]["summary"]["shifted_accuracy"]["mean"] < plain["mean"][-1]
+
+
+def reference_resnet(tensors, image):
+    """One image, channels first, in SciPy."""
+
+    def unit(x, convolution, norm, stride=1):
+        kernels = tensors[f"{convolution}.weight"]
+        x = np.pad(x, [(0, 0), *[(kernels.shape[-1] // 2,) * 2] * 2])
+        x = np.stack([correlate(x, kernel, "valid")[0, ::stride, ::stride] for kernel in kernels])
+        x = (x.T - tensors[f"{norm}.running_mean"]) / (tensors[f"{norm}.running_var"] + 1e-5) ** 0.5
+        return (x * tensors[f"{norm}.weight"] + tensors[f"{norm}.bias"]).T
+
+    x = np.pad(unit(image, "conv1", "bn1", 2).clip(0), [(0, 0), (1, 1), (1, 1)])
+    x = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))[:, ::2, ::2].max((3, 4))
+    for block, stride in (("layer1.0", 1), ("layer2.0", 2)):
+        hidden = unit(x, f"{block}.conv1", f"{block}.bn1", stride).clip(0)
+        if stride == 2:
+            x = unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
+        x = (x + unit(hidden, f"{block}.conv2", f"{block}.bn2")).clip(0)
+    return x.mean((1, 2))
+
+
+@pytest.mark.parametrize("side", [18, 40])  # small maps are convolved in another way
+def test_resnet_matches_scipy(resnet_dir, side):
+    image = np.random.default_rng(0).random((side, side, 3))
+    found = jax.jit(resnet.features)(resnet.load_resnet(str(resnet_dir)), image[None])
+    tensors = safetensors.numpy.load_file(resnet_dir / "model.safetensors")
+    scaled = (image - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    expected = reference_resnet(tensors, scaled.transpose(2, 0, 1))
+    np.testing.assert_allclose(found[0], expected, atol=1e-4)
 
 
 def test_ppo(tmp_path):
@@ -158,9 +210,44 @@ def test_padded_encoder_matches_numpy(bert_dir):
     np.testing.assert_allclose(found[0], reference_bert(tensors, [1, 2, 4, 3])[0], atol=1e-4)
 
 
-def test_missing_encoder_says_where_to_get_one(tmp_path):
+def test_distilbert_is_bert_without_segments(bert_dir, tmp_path):
+    names = {
+        "bert.": "distilbert.",
+        "encoder": "transformer",
+        "attention.self.query": "attention.q_lin",
+        "attention.self.key": "attention.k_lin",
+        "attention.self.value": "attention.v_lin",
+        "attention.output.dense": "attention.out_lin",
+        "attention.output.LayerNorm": "sa_layer_norm",
+        "intermediate.dense": "ffn.lin1",
+        "output.dense": "ffn.lin2",
+        "output.LayerNorm": "output_layer_norm",
+    }
+    tensors = safetensors.numpy.load_file(bert_dir / "model.safetensors")
+    del tensors["bert.embeddings.token_type_embeddings.weight"]
+    for old, new in names.items():
+        tensors = {name.replace(old, new): value for name, value in tensors.items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    config = {"model_type": "distilbert", "activation": "gelu", "vocab_size": 5, "dim": WIDTH}
+    config |= {"n_layers": 2, "n_heads": 2, "hidden_dim": WIDTH, "dropout": 0.1}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 16}))
+    shutil.copy(bert_dir / "tokenizer.json", tmp_path)
+    distilled, bert = load_pretrained(str(tmp_path)), load_pretrained(str(bert_dir))
+    bert.params["embeddings"]["segment"] = np.zeros(WIDTH)
+    assert distilled.config == bert.config
+    jax.tree.map(np.testing.assert_array_equal, distilled.params, bert.params)
+
+
+def test_trimming_drops_only_padding():
+    present = np.arange(12) < np.array([[2], [4]])
+    batch = penalty_text.Examples(7 * present, present, np.zeros(2)).trimmed(3)
+    assert batch.tokens.shape == (2, 6) and batch.tokens.sum() == 7 * batch.present.sum() == 42
+
+
+@pytest.mark.parametrize("load", [load_pretrained, resnet.load_resnet])
+def test_missing_model_says_where_to_get_one(tmp_path, load):
     with pytest.raises(StudyError, match=r"huggingface\.co"):
-        load_pretrained(str(tmp_path))
+        load(str(tmp_path))
 
 
 def test_missing_data_ends_with_a_message(tmp_path):
