@@ -62,6 +62,21 @@ def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():
     assert calibrate(nbeta="auto", others=[model(0.02)]).check().nbeta > 9 * found.nbeta
 
 
+def test_noisy_slopes_do_not_push_the_choice_to_the_edge_of_far():
+    def scattered(params, shifts):
+        return bowl(params, shifts @ (params["w"] - 1))
+
+    shifts = 4 * np.random.default_rng(2).standard_normal((128, 10), np.float32)
+    options = {"nbeta": 1.0, "batch_size": 4, "control_variates": False, "num_steps": 800}
+    first, *others = (model(x) for x in np.linspace(2, 3, 8))
+    with pytest.warns(RuntimeWarning, match="No setting is LOCAL.*too noisy to tell"):
+        found = sj.calibrate(
+            KEY, scattered, first, np.vstack([shifts, -shifts]), others=others, **options
+        )
+    # The loss share is 1 / (curvature + gamma), and 0.1 is the most that keeps the function.
+    assert found.gamma == 10 and not found.ok
+
+
 def test_a_plain_gamma_on_request():
     found = calibrate(relative=False).check()
     assert found.options["localization"] == found.gamma < 300 and not found.relative

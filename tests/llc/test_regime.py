@@ -46,6 +46,19 @@ def test_the_variance_is_found_under_any_noise(noise, memory):
     assert variance_without_batches(draws, np.ones(4, bool), gaps) == pytest.approx(1, rel=0.15)
 
 
+def test_the_slopes_error_is_its_spread_over_keys_and_a_large_one_is_named():
+    optimum, data = regression(noise=1.0)
+    options = {"sampler": None, "num_steps": 600, "localization": 30.0, "control_variates": False}
+    runs = [run_regression(optimum, data, key=jax.random.key(i), **options) for i in range(30)]
+    slopes = np.array([run.diagnostics.temperature_slope for run in runs])
+    errors = np.array([run.diagnostics.slope_stderr for run in runs])
+    assert 0.6 < slopes.std() / np.median(errors) < 1.6
+    # The true slope is 0.5, so these verdicts are noise.
+    flat = [run for run in runs if run.regime == sj.Regime.CURVATURE_ONLY]
+    assert flat and all("too noisy to tell" in run.message for run in flat)
+    assert "too noisy" not in run_q(sampler=None, localization=1e4).message
+
+
 def test_the_regime_is_shown_and_says_what_to_change(tmp_path):
     with pytest.warns(UserWarning, match="CURVATURE_ONLY.*Lower localization"):
         result = run_q(sampler=None, localization=1e4)

@@ -152,6 +152,11 @@ class _Trial(NamedTuple):
         return math.inf if np.isnan(self.result.llc) else float(np.nan_to_num(ratios).max())
 
     @property
+    def is_surely_flat(self) -> bool:
+        is_unsure = self.result.diagnostics.slope_stderr > limits.MAX_SLOPE_ERROR
+        return bool(self.result.regime == Regime.CURVATURE_ONLY and not is_unsure)
+
+    @property
     def strain(self) -> float:
         """How near it is to an end of the `LOCAL` regime, which is at about 1."""
         slope = float(limits.curvature_slope(self.result.llc, self.result.diagnostics))
@@ -199,7 +204,12 @@ class _Search:
         top = self._notches[-1]
         low = min(edge(lambda t: t.result.regime != Regime.FAR, self._notches, _FIRST_NOTCH), top)
         high = edge(lambda t: t.result.regime == Regime.LOCAL, range(top, low - 1, -1), low + 2)
-        kept = edge(lambda t: t.looseness <= 1, range(low, high), low + 1) if low < high else low
+        # Where noise alone emptied the range, the edge of FAR is not the nearest to LOCAL.
+        is_unsure = high < low and not any(
+            self.pilot(model, low, nbeta).is_surely_flat for model in self._models
+        )
+        last = top if is_unsure else high
+        kept = edge(lambda t: t.looseness <= 1, range(low, last), low + 1) if low < last else low
 
         def strain(notch: int) -> float:
             return max(self.pilot(model, notch, nbeta).strain for model in self._models)
@@ -218,7 +228,7 @@ class _Search:
             pilots = [self.pilot(model, choice.notch, choice.nbeta) for model in self._models]
             model = max(pilots, key=lambda trial: trial.strain).model
             trial = self._try(model, choice.notch, choice.nbeta, self._num_steps)
-            if trial.result.regime == Regime.LOCAL:
+            if trial.result.regime == Regime.LOCAL or choice.low > choice.high:
                 return choice, trial
             if trial.result.regime == Regime.FAR:
                 choice = choice._replace(low=choice.notch + 1)
@@ -260,7 +270,8 @@ def _enough_steps(checked: _Trial, pilot: _Trial) -> int:
 
 def _columns(trials: list[_Trial]) -> dict[str, np.ndarray]:
     def row(trial: _Trial) -> dict[str, Any]:
-        result, evidence = trial.result, ("temperature_slope", "relative_distance", "loss_share")
+        result = trial.result
+        evidence = "temperature_slope", "slope_stderr", "relative_distance", "loss_share"
         return {
             "model": trial.model,
             "gamma": _gamma(trial.notch),

@@ -6,7 +6,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Shaped
 
-from simplicity_jax._src.llc.judging.regime import Regime
+from simplicity_jax._src.llc.judging.regime import MAX_SLOPE_ERROR, UNSURE, Regime
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import Localization, Relative
 
@@ -20,8 +20,8 @@ class Calibration(struct.PyTreeNode):
       nbeta, batch_size, num_steps: as chosen.
       status: the `Status` code of the run of ordinary length that checked the choice.
       trials: a column for each of "model", "gamma", "nbeta", "num_steps", "llc", "stderr",
-        "status", "regime", "temperature_slope", "relative_distance", "loss_share" and
-        "gradient_evaluations", with a row for each run. Model 0 is `params`.
+        "status", "regime", "temperature_slope", "slope_stderr", "relative_distance", "loss_share"
+        and "gradient_evaluations", with a row for each run. Model 0 is `params`.
     """
 
     gamma: float
@@ -61,12 +61,14 @@ class Calibration(struct.PyTreeNode):
             return np.unique(self.trials["model"][rows]).tolist()
 
         gammas = self.trials["gamma"] / self.gamma
+        flat = at_nbeta & (gammas < 3.3) & (self.trials["regime"] == Regime.CURVATURE_ONLY)
+        is_unsure = np.any(self.trials["slope_stderr"][flat] > MAX_SLOPE_ERROR)
         return (
             f"No setting is LOCAL for every model. Around gamma = {self.gamma:.3g}, the chains of "
             f"models {models(Regime.FAR, gammas > 0.3)} leave the minimum, and those of models "
             f"{models(Regime.CURVATURE_ONLY, gammas < 3.3)} see only its curvature; model 0 is "
             "params. Pass nbeta='auto' or a larger nbeta, train for longer, or leave those out."
-        )
+        ) + f" {UNSURE}" * bool(is_unsure)
 
     def check(self) -> "Calibration":
         """Raise `RuntimeError` unless `ok`; otherwise return the calibration."""

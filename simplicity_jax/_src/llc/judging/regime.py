@@ -11,6 +11,12 @@ from simplicity_jax._src.llc.judging.status import Diagnostics
 MAX_DISTANCE = 1.0
 MAX_SHARE = 0.5
 MAX_SLOPE = 0.75
+# With a larger error, not even a slope of 1 lies two errors above the limit.
+MAX_SLOPE_ERROR = (1 - MAX_SLOPE) / 2
+UNSURE = (
+    "The temperature slope is too noisy to tell LOCAL from CURVATURE_ONLY, though. First raise "
+    "batch_size or num_steps."
+)
 
 
 class Regime(enum.IntEnum):
@@ -81,3 +87,14 @@ def variance_without_batches(draws: Draws, kept: Kept, gaps: Draws) -> Scalar:
     share = xp.nan_to_num(step_error / (step_error + gap_error), nan=0)
     variance = xp.where(share > 0, share * (total - noise) + (1 - share) * from_steps, from_steps)
     return xp.where(noise == 0, total, xp.clip(variance, 0, total))
+
+
+def variance_error(variance: Scalar, draws: Draws, kept: Kept, ess: Scalar) -> Scalar:
+    """The standard error of `variance_without_batches`: the chain's own, and the batches'."""
+    xp, count = draws.__array_namespace__(), kept.sum() * draws.shape[1]
+    noise = xp.maximum(draws.var(1).mean(where=kept) - variance, 0)
+    # The covariances at two lags enter with the weights 3/2 and -1/2.
+    from_batches = 2.5 * noise * (noise + 2 * variance) / count
+    # The noise inflates `ess` by the factor by which it inflates the variance.
+    from_chain = 2 * variance * (variance + noise) / xp.clip(xp.nan_to_num(ess), 1, count)
+    return xp.sqrt(from_batches + from_chain)

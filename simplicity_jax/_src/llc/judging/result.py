@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.reporting import flat_metrics
-from simplicity_jax._src.llc.judging.regime import Regime
+from simplicity_jax._src.llc.judging.regime import MAX_SLOPE_ERROR, UNSURE, Regime
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status
 
 
@@ -93,6 +93,9 @@ class LLCResult(struct.PyTreeNode):
         if faults and np.any(regimes):
             faults.append("Such a fault can distort the regime, which reads")
         faults += [f"{Regime(x).name}: {Regime(x).message}" for x in np.unique(regimes) if x]
+        is_flat = np.asarray(self.regime) == Regime.CURVATURE_ONLY
+        if np.any(is_flat & (np.asarray(self.diagnostics.slope_stderr) > MAX_SLOPE_ERROR)):
+            faults.append(UNSURE)
         return " ".join(faults) or Status.OK.message
 
     def check(self) -> "LLCResult":

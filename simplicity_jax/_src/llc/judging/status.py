@@ -95,6 +95,7 @@ class Diagnostics(struct.PyTreeNode):
       climb: what the trace gained as the run doubled, where that does not fade. NaN for a
         sampler that adapts.
       temperature_slope: d log(llc) / d log(nbeta). 0 for a power law, 1 where gamma dominates.
+      slope_stderr: the standard error of `temperature_slope`, mostly from the batches' noise.
       relative_distance: the mean of `distance` over the norm of the moving weights.
       loss_share: (E[L] - L(w*)) / (L(0) - L(w*)); NaN unless L(0) is above L(w*).
 
@@ -120,6 +121,7 @@ class Diagnostics(struct.PyTreeNode):
     temperature_slope: Scalar
     relative_distance: Scalar
     loss_share: Scalar
+    slope_stderr: Scalar
 
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults

@@ -69,7 +69,7 @@ def _summarize(
 
     found = _diagnose(record, facts, window, steady, kept, llc, ess)
     meaning = regime.classify(llc, found, facts.scale_free)
-    newer = ("climb", "temperature_slope", "relative_distance", "loss_share")
+    newer = ("climb", "temperature_slope", "slope_stderr", "relative_distance", "loss_share")
     found = found.replace(**{k: xp.where(is_current, getattr(found, k), np.nan) for k in newer})
     seen = {
         Status.NON_FINITE_LOSS: ~(known.finite_loss & xp.isfinite(record.baseline).all()),
@@ -139,6 +139,7 @@ def _diagnose(
         rounding=xp.abs(mean.rounding) + error.rounding + mean.blur,
         climb=diagnostics.climb(trace, kept) if climbs else or_nan(None),
         temperature_slope=1 - variance / llc,
+        slope_stderr=regime.variance_error(variance, draws, kept, ess) / xp.abs(llc),
         relative_distance=inspected.distance[:, -1].mean(where=kept) / xp.where(norm, norm, np.nan),
         loss_share=llc / (facts.nbeta * or_nan(known.fall)),
     )
