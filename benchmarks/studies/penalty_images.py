@@ -62,7 +62,7 @@ SCALES = {
     ),
     "cpu": ImageScale(
         patch=8, width=48, depth=2, heads=2, expansion=2, train_size=2000, validation_size=4000,
-        epochs=30, batch_size=64, learning_rate=4e-3, max_shift=0,
+        epochs=30, batch_size=64, learning_rate=4e-3, max_shift=0, seeds=tuple(range(4, 14)),
     ),
     "paper": ImageScale(
         patch=4, width=192, depth=12, heads=3, expansion=4, train_size=None, validation_size=5000,

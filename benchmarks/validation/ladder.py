@@ -62,9 +62,9 @@ def measure(store: Store, trial: Trial) -> Row:
 
 def lengthening(trial: Trial, row: Row) -> int:
     """How many times as long a second run is, which shows whether a miss is slow mixing; or 0."""
-    if trial.size_class.endswith("M"):  # too costly, unless the status asks for it
-        return 3 * (row["status"] != "OK")
-    return 8 * (trial.gradients == "exact" and abs(relative_error(row)) > MISS)
+    if trial.gradients != "exact" or abs(relative_error(row)) <= MISS:
+        return 0
+    return 3 if trial.size_class.endswith("M") else 8
 
 
 def gradients_of(row: Row) -> str:
