@@ -9,7 +9,7 @@ from benchmarks import cli
 from benchmarks.common.files import StudyError, write_atomically
 from benchmarks.common.reports import PUBLISHED, Report, Results, caption
 from benchmarks.common.store import read_versioned
-from benchmarks.common.tables import Table, markdown
+from benchmarks.common.tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
 _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -25,11 +25,7 @@ def blocks(folder: Path) -> dict[str, str]:
     """Each table as Markdown, by its marker. A benchmark's first table says where all are from."""
     found = {}
     for report, results in published(folder):
-        if "summary" in results:
-            tables = {name: Table(**table) for name, table in results["summary"].items()}
-        else:
-            tables = report.tables(results)
-        for i, (name, table) in enumerate(tables.items()):
+        for i, (name, table) in enumerate(report.tables(results).items()):
             found[name] = markdown(table) + ("" if i else f"\n\n{caption(results)}")
     return found
 
@@ -58,7 +54,5 @@ def main(argv: Sequence[str]) -> None:
         write_atomically(path, text.encode())
     (docs / "figures").mkdir(exist_ok=True)
     for report, results in published(PUBLISHED):
-        if report.plot and "summary" in results:
-            print(f"{report.name}.png stays as it is: its results are only a summary.")
-        elif report.plot:
+        if report.plot:
             report.plot(results, docs / "figures" / f"{report.name}.png")

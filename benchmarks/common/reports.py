@@ -53,10 +53,6 @@ def finish(
 
 def caption(results: Results) -> str:
     origins = "; and ".join(map(describe, results["measured_with"]))
-    if "summary" in results:
-        return (
-            f"{results['note']}\nMeasured with {origins}.\nTo replace it: `{results['command']}`."
-        )
     return f"From `{results['command']}`, with\n{origins}."
 
 
