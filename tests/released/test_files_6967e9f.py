@@ -1,0 +1,112 @@
+"""What users stored with commit 6967e9f opens whole, and their runs go on."""
+
+import json
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import released_runs as first
+import runs_6967e9f as runs
+import xarray
+from runs_6967e9f import FILES
+
+import simplicity_jax as sj
+from benchmarks.common.store import Store
+from simplicity_jax._src.cli.main import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:This LLC is")
+
+
+def leaves(result):
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(result)}
+
+
+@pytest.mark.parametrize("name", ["llc", "grid", "layers", "calibration", "tracker"])
+def test_a_saved_result_opens_whole_and_saves_again(name, tmp_path):
+    expected = json.loads((FILES / "expected.json").read_text())[name]
+    sj.save(tmp_path / "again.npz", sj.load(FILES / f"{name}.npz"))
+    for path in (FILES / f"{name}.npz", tmp_path / "again.npz"):
+        found = leaves(sj.load(path))
+        for where, values in expected.items():
+            np.testing.assert_array_equal(np.float32(found[where]), np.float32(values), where)
+
+
+def test_a_saved_calibration_gives_its_options():
+    found = sj.load(FILES / "calibration.npz")
+    assert found.options["localization"].strength == found.gamma and "LOCAL" in found.message
+    assert sj.plot.calibration(found) is not None
+
+
+def test_a_tracker_carries_on_from_its_file(tmp_path):
+    path = shutil.copy(FILES / "tracker.npz", tmp_path)
+    before = sj.load(path)
+    tracker = sj.Tracker(first.key(), runs.MEASURES, path=path)
+    tracker.update(30, first.PARAMS)
+    after = sj.load(path)
+    assert list(after) == [10, 20, 30] and tracker.curve("norm")[0].tolist() == [10, 20, 30]
+    np.testing.assert_array_equal(after[10]["llc"].trace, before[10]["llc"].trace)
+
+
+@pytest.mark.parametrize("name", runs.CHECKPOINTS)
+def test_a_checkpoint_goes_on_from_its_positions(name, tmp_path):
+    shutil.unpack_archive(FILES / f"{name}.zip", tmp_path)
+    unbroken, (options, stop) = sj.load(FILES / f"{name}.npz"), runs.CHECKPOINTS[name]
+    result = first.estimate(checkpoint_dir=tmp_path, **options)
+    finished, step = stop or (2, 600)
+    np.testing.assert_allclose(result.trace[:finished], unbroken.trace[:finished], atol=1e-4)
+    np.testing.assert_allclose(result.trace[:, :step], unbroken.trace[:, :step], atol=1e-4)
+    if stop is None:
+        assert result.llc == pytest.approx(unbroken.llc, rel=1e-5)
+    else:
+        assert np.mean(result.trace[:, step:]) == pytest.approx(first.exact_llc(), rel=0.3)
+    if stop and "data" not in options:  # on all the data, a position decides its trace value
+        np.testing.assert_allclose(result.trace[:, step], unbroken.trace[:, step], rtol=1e-3)
+    if "observables" in options:  # the draw at step 300
+        draws = [r.observables["bias"]["pair"][0] for r in (result, unbroken)]
+        np.testing.assert_array_equal(draws[0][:, 0], draws[1][:, 0])
+    again = first.estimate(checkpoint_dir=tmp_path, **options)
+    np.testing.assert_array_equal(again.trace, result.trace)
+
+
+def test_the_dln_command_keeps_its_rows(tmp_path, capsys):
+    (old,) = json.loads((FILES / "dln.json").read_text())["teachers"]
+    store = shutil.copy(FILES / "dln.json", tmp_path)
+    main([*runs.DLN, "--teachers", "1", "--json", str(store)])
+    assert f"{old['llc']:.1f}" in capsys.readouterr().out
+    assert old in json.loads(pathlib.Path(store).read_text())["teachers"]
+
+
+def test_a_benchmark_reads_its_part(tmp_path):
+    store = Store(shutil.copytree(FILES / "benchmark", tmp_path / "out"))
+    assert store.once("part", pytest.fail) == {"llc": 1.5}
+
+
+@pytest.fixture
+def language(tmp_path, monkeypatch):
+    for package in ("safetensors", "tokenizers", "zarr"):
+        pytest.importorskip(package)
+    monkeypatch.syspath_prepend(FILES.parents[1] / "lm")
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(FILES / "language.zip")
+    __import__("tiny").write("model")
+
+
+def test_a_store_of_losses_opens_and_a_half_finished_one_is_completed(language):
+    finished, half = (xarray.open_zarr(f"{name}.zarr").load() for name in ("finished", "half"))
+    assert np.isfinite(sj.susceptibility(finished, finished)).all()
+    runs.record_losses("half.zarr", checkpoint_dir="half")
+    completed = xarray.open_zarr("half.zarr")
+    assert completed.complete and np.isfinite(completed.probes).all()
+    np.testing.assert_array_equal(completed.probes[0, :2], half.probes[0, :2])
+    np.testing.assert_allclose(completed.probes[0, 2], finished.probes[0, 2], rtol=1e-4)
+
+
+def test_the_llc_command_loses_nothing_of_its_old_folder(language):
+    stored = {path: path.read_bytes() for path in pathlib.Path("run").glob("llc-*.npz")}
+    old = sj.load("run/results.npz")["model"]
+    with pytest.raises(SystemExit):
+        main(runs.COMMAND)
+    assert stored and all(path.read_bytes() == content for path, content in stored.items())
+    assert any(x.llc == old.llc for x in sj.load("run/results.npz").values())
