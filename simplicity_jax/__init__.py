@@ -1,9 +1,6 @@
 """How simple is a trained network? The local learning coefficient and the effective degree."""
 
-import sys
-
 from simplicity_jax import baselines, dln, lm, plot, samplers
-from simplicity_jax._src import import_paths
 from simplicity_jax._src.core.files import VERSION as __version__
 from simplicity_jax._src.degree.measure import effective_degree
 from simplicity_jax._src.degree.penalty import degree_penalty, sine_ramp
@@ -21,8 +18,9 @@ from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import relative
 from simplicity_jax._src.objective.weighted import weighted
 from simplicity_jax._src.toolkit.comparison import compare
+from simplicity_jax._src.toolkit.export import to_xarray
 from simplicity_jax._src.toolkit.quadratic import quadratic_llc
-from simplicity_jax._src.toolkit.storage import load, save, to_xarray
+from simplicity_jax._src.toolkit.storage import load, save
 from simplicity_jax._src.toolkit.tracking import Tracker
 
 __all__ = [
@@ -58,5 +56,3 @@ __all__ = [
     "volume_llc",
     "weighted",
 ]
-
-import_paths.register(sys.modules[__name__])

@@ -1,6 +1,5 @@
 """Every name, argument and flag in the API page of commit ab37dd6 keeps working."""
 
-import importlib
 import json
 import subprocess
 import sys
@@ -19,42 +18,11 @@ from matplotlib.figure import Figure
 from released_runs import DATA, PARAMS, X, bend, key, loss_fn
 
 import simplicity_jax as sj
-from simplicity_jax.cli import main
+from simplicity_jax._src.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:This LLC is not reliable")
 PROBLEM = {"loss_fn": loss_fn, "params": PARAMS, "data": DATA}
 SHORT = {"sampler": sj.samplers.sgld(1e-3), "num_steps": 20, "num_chains": 2, "progress": False}
-PATHS = {
-    "baselines": "adaptive_sharpness hessian_trace parameter_norm sharpness top_eigenvalue",
-    "cli": "main",
-    "degree": "EDResult degree_penalty effective_degree sine_ramp",
-    "degree.measure": "effective_degree",
-    "degree.penalty": "degree_penalty sine_ramp",
-    "degree.result": "EDResult",
-    "dln": "Teacher jacobian_bound learning_coefficient make_teacher",
-    "llc.estimator": "estimate_llc",
-    "llc.influence": "influence susceptibility",
-    "llc.numpyro_models": "numpyro_llc",
-    "llc.refined": "attention_head llc_by_head llc_by_layer",
-    "llc.result": "LLCResult",
-    "llc.sensitivity": "llc_sensitivity",
-    "llc.status": "Diagnostics Status",
-    "llc.volume": "VolumeResult volume_llc",
-    "plot": "along_training by_layer path_fit sensitivity spectrum traces",
-    "samplers": "Local Sampler StepScales adaptive nuts rmsprop_sgld sgld sgnht underdamped",
-    "storage": "load save to_xarray",
-    "tracking": "Comparison Tracker compare",
-}
-
-
-@pytest.mark.parametrize("path", PATHS)
-def test_import_paths(path):
-    module = importlib.import_module(f"simplicity_jax.{path}")
-    for name in PATHS[path].split():
-        by_attribute = sj
-        for part in (*path.split("."), name):
-            by_attribute = getattr(by_attribute, part)
-        assert getattr(module, name) is by_attribute is getattr(sj, name, by_attribute)
 
 
 def test_status_codes():

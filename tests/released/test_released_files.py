@@ -10,7 +10,7 @@ import pytest
 import released_runs as runs
 
 import simplicity_jax as sj
-from simplicity_jax.cli import main
+from simplicity_jax._src.cli.main import main
 
 FILES = pathlib.Path(__file__).with_name("files")
 pytestmark = pytest.mark.filterwarnings("ignore:This LLC is not reliable")

@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-VERSION = "0.2.0"  # of the library; every stored file records it
+VERSION = "0.3.0"  # of the library; every stored file records it
 
 
 @contextlib.contextmanager

@@ -21,7 +21,6 @@ from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.result import Census, LLCResult
 from simplicity_jax._src.llc.judging.status import Diagnostics
 from simplicity_jax._src.objective.leaves import named_leaves
-from simplicity_jax._src.toolkit.export import to_xarray as to_xarray
 from simplicity_jax._src.toolkit.studies import check_study
 
 FORMAT_VERSION = 3

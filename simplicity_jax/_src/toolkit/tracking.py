@@ -15,8 +15,6 @@ from simplicity_jax._src.core.checkpoints import as_folder
 from simplicity_jax._src.core.checks import check_callable, check_count
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.reporting import flat_metrics
-from simplicity_jax._src.toolkit.comparison import Comparison as Comparison
-from simplicity_jax._src.toolkit.comparison import compare as compare
 from simplicity_jax._src.toolkit.comparison import differences, reading
 from simplicity_jax._src.toolkit.storage import load, save
 from simplicity_jax._src.toolkit.studies import History, Result, is_history
