@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from simplicity_jax.degree import effective_degree
+from simplicity_jax import effective_degree
 
 KEY = jax.random.key(0)
 DATA = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)

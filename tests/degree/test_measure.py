@@ -14,7 +14,7 @@ from flax import nnx
 from numpy.polynomial import chebyshev, legendre
 from scipy.special import iv
 
-from simplicity_jax.degree import effective_degree
+from simplicity_jax import effective_degree
 
 KEY = jax.random.key(0)
 ENDS = np.array([-1.0, 1.0], np.float32)

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from numpy.polynomial import chebyshev, legendre
 
-from simplicity_jax.degree import degree_penalty, sine_ramp
+from simplicity_jax import degree_penalty, sine_ramp
 
 KEY = jax.random.key(0)
 DATA = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
