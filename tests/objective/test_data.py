@@ -14,8 +14,9 @@ from problems import (
 )
 
 import simplicity_jax as sj
+from simplicity_jax._src.objective import loaders
 from simplicity_jax._src.objective.cost import Cost
-from simplicity_jax._src.objective.data import Batch, Stream
+from simplicity_jax._src.objective.data import Batch, fill, open_data
 
 pytestmark = unchecked
 
@@ -24,32 +25,80 @@ def as_batches(data, size):
     return [tuple(x[i : i + size] for x in data) for i in range(0, len(data[0]), size)]
 
 
-def test_every_chain_sees_all_of_a_list_of_batches():
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((4096, 100), np.float32)
-    y = x @ rng.standard_normal(100, np.float32) + rng.standard_normal(4096, np.float32)
-    exact = exact_llc(np.linalg.eigvalsh(x.T @ x / 4096), 4096 / np.log(4096))
-    batches, optimum = as_batches((x, y), 256), np.linalg.lstsq(x, y)[0]
-    result = sj.estimate_llc(KEY, squared_error, optimum, batches, n=4096, progress=False)
-    assert exact == pytest.approx(49.9, abs=0.05)
-    assert result.check().llc == pytest.approx(exact, rel=0.04)
+def test_an_ordered_iterable_longer_than_the_run_counts_whole():
+    n = 400_000
+    x = np.random.default_rng(0).standard_normal((n, 10), np.float32)
+    x[: 3 * n // 4, 5:] = 0
+    batches = iter(as_batches((x, np.zeros(n, np.float32)), 64))
+    options = {"n": n, "nbeta": 100.0, "batch_size": None, "num_steps": 2000, "num_chains": 8}
+    result = run_regression(np.zeros(10, np.float32), batches, localization=1.0, **options)
+    exact = exact_llc(np.linalg.eigvalsh(x.T @ x / n), 100)
+    assert result.llc == pytest.approx(exact, rel=0.12) and result.settings["batch_size"] == 64
 
 
-def test_an_iterables_chains_do_not_depend_on_their_number_or_layout():
-    options = {"data": as_batches(regression()[1], 16), "n": 256, "num_steps": 40}
-    together = run_regression(**options)
-    assert_same_chains(run_regression(chains_at_once=1, **options), together)
-    np.testing.assert_allclose(
-        run_regression(num_chains=1, **options).trace, together.trace[:1], atol=2e-3
-    )
+def test_an_iterable_gives_the_chains_of_its_arrays():
+    batches = as_batches(regression()[1], 100)
+    assert_same_chains(run_regression(data=batches, n=256), run_regression())
 
 
-@pytest.mark.parametrize("source", [list, itertools.cycle])
-def test_probes_take_no_batch_away_from_the_steps(source):
-    stream = Stream(source([np.arange(i, i + 3) for i in range(0, 12, 3)]), 12, 2)
-    numbers = [0, 1, 0, 1, 2, 3, 2, 3, 4, 5, 6]
-    seen = [stream.fill(Batch(key=np.zeros(2)), number).examples[0] for number in numbers]
-    assert seen == [2 * number % 12 for number in numbers]
+class Loader:
+    """Refills one buffer, as loaders with shared memory do."""
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        buffer = np.zeros(3, jax.numpy.bfloat16)
+        for start in range(0, 12, 3):
+            buffer[:] = np.arange(start, start + 3)
+            yield buffer
+
+
+THREES = [np.arange(i, i + 3) for i in range(0, 12, 3)]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (Loader, range(12)),
+        (lambda: itertools.cycle(THREES), range(11)),
+        (lambda: [THREES[0], THREES[1] + 0.5], [0, 1, 2, 3.5, 4.5, 5.5]),
+    ],
+    ids=["loader", "endless", "integers-then-floats"],
+)
+def test_one_epoch_is_read(source, expected, on_disk, monkeypatch, tmp_path):
+    monkeypatch.setattr(loaders, "_MAX_BYTES_IN_MEMORY", 0 if on_disk else 2**28)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    data, feed = open_data(source(), len(expected), None)
+    assert data.examples(fill(feed, Batch(np.arange(data.n)))).tolist() == list(expected)
+    assert data.batch_size == 3 and (feed is not None) == on_disk and not any(tmp_path.iterdir())
+
+
+MASKED = np.ma.masked_equal(np.arange(3.0), 1)
+RAGGED = [{"ids": np.zeros((4, 7))}, {"ids": np.zeros((4, 9))}]
+
+
+@pytest.mark.parametrize(
+    ("data", "n", "message"),
+    [
+        (THREES, 13, "n is 13, .* after 12 examples"),
+        (iter([]), 13, "after 0 examples"),
+        (THREES, 6, "n is 6, but data holds 12 examples"),
+        (Loader(), 11, "n is 11, but data holds 12 examples"),
+        (Loader(), 6, "n is 6, but data holds about 12 examples"),
+        (itertools.repeat(np.zeros(3, bool)), 2**30 + 1, "function from a key"),
+        (itertools.repeat(np.zeros((3, 2**10))), 2**23 + 1, "function from a key"),
+        (MASKED, None, "masked arrays"),
+        ([np.zeros(3), MASKED], 6, "masked arrays"),
+        (RAGGED, 8, r"differ in shape: .*\(7,\).*\(9,\).* Pad"),
+        (iter(RAGGED), 8, "differ in shape"),
+        (iter([np.array(["a", None])]), 2, "arrays of numbers"),
+    ],
+)
+def test_an_iterable_that_would_be_misread_is_refused(data, n, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        run_regression(data=data, n=n, batch_size=None)
 
 
 @pytest.mark.parametrize("reduce", [lambda x: x, lambda x: x.mean()], ids=["each", "mean"])

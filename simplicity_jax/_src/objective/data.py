@@ -1,8 +1,5 @@
 """Where batches come from: arrays, a function of a key, or a feed on the host."""
 
-import collections
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +11,17 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from simplicity_jax._src.core.backend import bulk_key
 from simplicity_jax._src.core.checks import check_callable, check_count, count_examples
 from simplicity_jax._src.core.keys import KeyWords, as_key
+from simplicity_jax._src.objective.loaders import (
+    MAX_EXAMPLES,
+    TOO_MUCH_DATA,
+    check_unmasked,
+    is_loader,
+    read_epoch,
+)
 
 _DEFAULT_BATCH_SIZE = 512
 # Up to here exact gradients cost at most twice a batch with its control variate, and mix faster.
 _FULL_BATCH_UP_TO = 2048
-_MAX_INDEXED = 2**30  # so that index arithmetic stays within int32
 
 
 class Batch(NamedTuple):
@@ -79,39 +82,11 @@ class Mapped(NamedTuple):
         return batch._replace(examples=jax.tree.map(lambda x: np.asarray(x[rows]), self.arrays))
 
 
-class Stream:
-    """An iterable of batches, started again when it ends and recut to one batch size.
-
-    Every chain takes batch t at step t. Dealt out in turn, each could miss part of the data.
-    """
-
-    def __init__(self, batches: Iterable[PyTree], n: int, batch_size: int | None) -> None:
-        self._iterable, cycle = batches, _cycle(batches)
-        first = next(cycle)
-        self.batch_size = batch_size or min(count_examples("data", first), n)
-        self._start(itertools.chain([first], cycle))
-
-    def fill(self, batch: Batch, number: int) -> Batch:
-        if number < self._num_read - len(self._latest):
-            self._start(_cycle(self._iterable))
-        while self._num_read <= number:
-            self._latest.append(next(self._batches))
-            self._num_read += 1
-        assert batch.key is not None
-        chains, examples = batch.key.shape[:-1], self._latest[number - self._num_read]
-        copies = jax.tree.map(lambda x: np.broadcast_to(x, chains + x.shape), examples)
-        return batch._replace(examples=copies)
-
-    def _start(self, batches: Iterator[PyTree]) -> None:
-        self._batches, self._num_read = _recut(batches, self.batch_size), 0
-        self._latest: collections.deque[PyTree] = collections.deque(maxlen=2)
-
-
-Feed = Mapped | Stream | None
+Feed = Mapped | None
 
 
 def fill(feed: Feed, batch: Batch, number: int = 0) -> Batch:
-    """The batch with its examples, if the host must read them. `number` is for an iterable."""
+    """The batch with its examples, if the host must read them."""
     return batch if feed is None else feed.fill(batch, number)
 
 
@@ -120,9 +95,9 @@ def open_data(data: Any, n: Any, batch_size: Any, full_batch: bool = False) -> t
     n = n if n is None else check_count("n", n)
     batch_size = batch_size if batch_size is None else check_count("batch_size", batch_size)
     feed: Feed = None
-    if not callable(data) and not _is_stream(data, n):
+    if not callable(data) and not is_loader(data, n):
         opened, feed = _open_arrays(data, n, batch_size, full_batch)
-    elif full_batch:
+    elif full_batch and callable(data):
         raise ValueError("This sampler needs all the data at every step. Pass data as arrays.")
     elif n is None:
         raise ValueError(
@@ -138,8 +113,10 @@ def open_data(data: Any, n: Any, batch_size: Any, full_batch: bool = False) -> t
             )
         opened = Data(make_batch, n, size, indexed=False)
     else:
-        feed = Stream(data, n, batch_size)
-        opened = Data(None, n, feed.batch_size, indexed=False)
+        arrays, size = read_epoch(data, n)
+        opened, feed = _open_arrays(
+            arrays, n, batch_size or (n if full_batch else size), full_batch
+        )
     if opened.batch_size > opened.n:
         raise ValueError(
             f"batch_size ({opened.batch_size}) is larger than the data ({opened.n} examples). "
@@ -157,8 +134,9 @@ def _open_arrays(
             f"n is {n}, but data has {length} examples. Leave n out; to set the temperature of "
             "a larger data set, pass nbeta."
         )
-    if length > _MAX_INDEXED:
-        raise ValueError("data has over 2^30 examples. Pass an iterable of batches, and n.")
+    if length > MAX_EXAMPLES:
+        raise ValueError(f"data has over 2^30 examples. {TOO_MUCH_DATA}")
+    check_unmasked(data)
     if full_batch and batch_size not in (None, length):
         raise ValueError("This sampler needs all the data at every step. Leave batch_size out.")
     size = batch_size or (
@@ -167,36 +145,3 @@ def _open_arrays(
     if size < length and any(isinstance(x, np.memmap) for x in jax.tree.leaves(data)):
         return Data(None, length, size, indexed=True), Mapped(data)
     return Data(jax.tree.map(jnp.asarray, data), length, size, indexed=True), None
-
-
-def _is_stream(data: Any, n: int | None) -> bool:
-    if isinstance(data, list | tuple) and n is not None:
-        # [x, y] holds n rows in each array. Batches hold fewer, and their rows are all alike.
-        lengths = {np.shape(x)[:1] for x in jax.tree.leaves(data)}
-        kinds = {tuple(np.shape(x)[1:] for x in jax.tree.leaves(item)) for item in data}
-        return isinstance(data, list) and bool(lengths) and (n,) not in lengths and len(kinds) == 1
-    opaque = jax.tree_util.all_leaves([data]) and not hasattr(data, "shape")
-    return opaque and isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping)
-
-
-def _cycle(batches: Iterable[PyTree]) -> Iterator[PyTree]:
-    while True:
-        empty = True
-        for batch in batches:
-            empty = False
-            count_examples("a batch of data", batch)
-            yield jax.tree.map(np.asarray, batch)
-        if empty:
-            raise ValueError(
-                "data is empty or ran out of batches. Pass an iterable that can start again, "
-                "such as a list or a loader, or a generator that never ends."
-            )
-
-
-def _recut(batches: Iterator[PyTree], size: int) -> Iterator[PyTree]:
-    pending = next(batches)
-    while True:
-        while len(jax.tree.leaves(pending)[0]) < size:
-            pending = jax.tree.map(lambda *parts: np.concatenate(parts), pending, next(batches))
-        yield jax.tree.map(lambda x: x[:size], pending)
-        pending = jax.tree.map(lambda x: x[size:], pending)
