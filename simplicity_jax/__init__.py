@@ -5,6 +5,7 @@ from simplicity_jax._src.core.files import VERSION as __version__
 from simplicity_jax._src.degree.measure import effective_degree
 from simplicity_jax._src.degree.penalty import degree_penalty, sine_ramp
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.io.results import load, save
 from simplicity_jax._src.llc.analyses.calibrate import calibrate
 from simplicity_jax._src.llc.analyses.influence import influence, susceptibility
 from simplicity_jax._src.llc.analyses.numpyro_models import numpyro_llc
@@ -20,7 +21,6 @@ from simplicity_jax._src.objective.weighted import weighted
 from simplicity_jax._src.toolkit.comparison import compare
 from simplicity_jax._src.toolkit.export import to_xarray
 from simplicity_jax._src.toolkit.quadratic import quadratic_llc
-from simplicity_jax._src.toolkit.storage import load, save
 from simplicity_jax._src.toolkit.tracking import Tracker
 
 __all__ = [

@@ -1,5 +1,6 @@
 """The code in the README and the manual runs, and the manual is complete."""
 
+import ast
 import doctest
 import importlib
 import pathlib
@@ -96,16 +97,25 @@ def test_docstring_examples(example, request):
 
 
 def test_imports_point_one_way():
-    order = ["core", "objective", "samplers", "llc", "degree", "dln", "lm", "toolkit", "cli"]
+    order = ["core", "objective", "io", "samplers", "llc", "degree", "io.studies", "io.results"]
+    order += ["io.history", "dln", "lm", "toolkit", "cli"]
+
+    def layer(module):
+        parts = module.split(".")
+        return ".".join(parts[:2]) if ".".join(parts[:2]) in order else parts[0]
+
     for path in ROOT.glob("simplicity_jax/_src/*/**/*.py"):
-        own = path.relative_to(ROOT).parts[2]
-        used = set(
-            re.findall(
-                r"(?:from|import) (?:simplicity_jax._src.|(?=benchmarks))(\w+)",
-                path.read_text("utf-8"),
-            )
-        )
-        assert used <= set(order[: order.index(own) + 1]) - ({"llc"} if own == "degree" else set())
+        own = layer(".".join(path.relative_to(ROOT).with_suffix("").parts[2:]))
+        names = [
+            f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+            for node in ast.walk(ast.parse(path.read_text("utf-8")))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        ]
+        ours = [name for name in names if name.startswith(("simplicity_jax", "benchmarks"))]
+        used = {layer(name.removeprefix("simplicity_jax._src.")) for name in ours}
+        allowed = set(order[: order.index(own) + 1]) - ({"llc"} if own == "degree" else set())
+        assert used <= allowed, path
 
 
 def test_the_reference_names_everything_public():

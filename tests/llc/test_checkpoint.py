@@ -14,7 +14,7 @@ from etils import epath
 from problems import assert_same_chains, regression, run_regression, squared_error, unchecked
 
 import simplicity_jax as sj
-from simplicity_jax._src.core import checkpoints
+from simplicity_jax._src.io import folder as checkpoints
 from simplicity_jax._src.llc import estimator
 from simplicity_jax._src.llc.chains import loop
 

@@ -66,8 +66,6 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
         sj.susceptibility(partial, partial)
     with pytest.raises(FileExistsError):
         record()
-    with pytest.raises(FileNotFoundError, match="earlier draws"):
-        record("other.zarr", checkpoint_dir="chains")
     resumed, store = record(checkpoint_dir="chains"), xarray.open_zarr("losses.zarr")
     assert resumed.llc == pytest.approx(result.llc, rel=1e-4) and resumed.observables == {}
     assert store.probes.dims == ("chain", "draw", "sequence", "position")

@@ -7,13 +7,14 @@ from typing import Any
 
 from simplicity_jax._src.cli import flags
 from simplicity_jax._src.cli.study import Study, Subject
+from simplicity_jax._src.io import results as storage
 from simplicity_jax._src.llc.estimator import quietly
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import relative
 from simplicity_jax._src.samplers.sgld import sgld
-from simplicity_jax._src.toolkit import plot, storage
+from simplicity_jax._src.toolkit import plot
 
 NOT_OK = 3  # the exit status; 1 and 2 are for errors
 _STEPS = 1000

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from simplicity_jax._src.core.checkpoints import fingerprint
+from simplicity_jax._src.io import results as storage
+from simplicity_jax._src.io.upgrade import short_fingerprint as fingerprint
 from simplicity_jax._src.llc.analyses.calibrate import calibrate
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.analyses.refined import head_masks, layer_masks
@@ -23,7 +24,6 @@ from simplicity_jax._src.lm.decoder import Decoder, check_tokens, loss
 from simplicity_jax._src.lm.loading import load
 from simplicity_jax._src.lm.recording import record_losses
 from simplicity_jax._src.lm.text import sequences
-from simplicity_jax._src.toolkit import storage
 
 _DRAWS = 100  # per chain, of the probes
 

@@ -1,17 +1,26 @@
-"""Writing a file so that a kill leaves the old one or the new one, never a part."""
+"""Local files, written so that a kill leaves the old one or the new one, never a part."""
 
 import contextlib
 import os
 import pathlib
-from collections.abc import Iterator
-from typing import BinaryIO
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
 VERSION = "0.3.0"  # of the library; every stored file records it
 
 
+def local_path(path: str | os.PathLike[str], wanted: str = "a local path") -> pathlib.Path:
+    # pathlib turns "s3://" into "s3:/". A single letter is a drive.
+    if address := re.match(r"([a-z][\w+.:-]+):[/\\]", os.fspath(path), re.IGNORECASE):
+        raise ValueError(f"{address[1]}:// addresses are not supported here. Pass {wanted}.")
+    return pathlib.Path(path).expanduser()
+
+
 @contextlib.contextmanager
 def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    path = pathlib.Path(path).expanduser()
+    path = local_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -22,3 +31,23 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replace_folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Gives a folder to fill, which then takes the place of `path` and of all that it holds."""
+    path = path.resolve()
+    partial, old = (path.with_name(f".{path.name}.{kind}") for kind in ("partial", "old"))
+    for leftover in (partial, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir(parents=True)
+    yield partial
+    if path.exists():
+        path.rename(old)
+    partial.rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def netcdf_attributes(values: Mapping[str, Any]) -> dict[str, Any]:
+    """netCDF has neither None nor booleans."""
+    return {k: int(x) if isinstance(x, bool) else x for k, x in values.items() if x is not None}

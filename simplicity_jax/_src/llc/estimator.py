@@ -17,9 +17,9 @@ from simplicity_jax._src.core.checks import check_choice, check_positive
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, adopt_callers_mesh, vary_like
 from simplicity_jax._src.core.keys import check_key, derive_keys
+from simplicity_jax._src.io.identity import identify
 from simplicity_jax._src.llc import arguments
 from simplicity_jax._src.llc.chains.checkpoint import Checkpointer
-from simplicity_jax._src.llc.chains.identity import identify, name_of
 from simplicity_jax._src.llc.chains.layout import choose_layout
 from simplicity_jax._src.llc.chains.loop import Run
 from simplicity_jax._src.llc.chains.moves import Problem
@@ -180,13 +180,18 @@ def estimate_llc(
     with progress_bar(total, progress and not traced) as bar:
         reference = None
         if checkpointer:
-            identity = identify(chain_key, as_given, batches[0], sampler, watched, *quantity)
-            identity = dict.fromkeys(("tolerance", "relative")) | settings | identity
+            fixed = dict.fromkeys(("tolerance", "relative")) | settings
+            fixed |= {"nbeta": float(quantity[0]), "localization": float(quantity[1])}
+            mapped = getattr(feed, "arrays", batches[0].examples)
+            identity = identify(chain_key, as_given, batches[0], mapped, sampler, watched, fixed)
             checkpointer.claim(identity, None if objective.data.whole else control_variates)
+            if sink and not sink.open(
+                schedule, num_chains, checkpointer.name, checkpointer.reached
+            ):
+                checkpointer.start_again()
             reference = checkpointer.reference(objective.origin)
-        if sink:
-            resumed = bool(checkpointer and checkpointer.resumes)
-            sink.open(schedule, num_chains, name_of(identity) if checkpointer else None, resumed)
+        elif sink:
+            sink.open(schedule, num_chains, None, ())
         if reference is None:
             share = objective.data.n / (total * objective.data.batch_size)
             directions = 0 if first_order else count_directions(objective, schedule.num_steps)

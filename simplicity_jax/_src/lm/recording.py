@@ -1,7 +1,9 @@
 """The loss of each token along the chains, written to Zarr as it comes."""
 
+import json
 import os
 import pathlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,10 +12,10 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from simplicity_jax._src.core.checkpoints import fingerprint
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.core.files import VERSION
+from simplicity_jax._src.core.files import VERSION, local_path, netcdf_attributes, replace_folder
+from simplicity_jax._src.io import upgrade
 from simplicity_jax._src.llc.chains.schedule import Schedule
 from simplicity_jax._src.llc.chains.sink import Streamed
 from simplicity_jax._src.llc.estimator import estimate_llc
@@ -29,9 +31,10 @@ from simplicity_jax._src.lm.decoder import (
 )
 from simplicity_jax._src.lm.hub import Source, load_tokenizer, optional
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TOKENS_AT_ONCE = 2048
 _AXES = {"probes": ("chain", "draw", "sequence", "position"), "loss": ("chain", "draw")}
+_DRAWS_PER_CHUNK = {"probes": 1, "loss": 2**10}
 
 
 def record_losses(
@@ -53,11 +56,13 @@ def record_losses(
 
     Args:
       key, model, tokens: the `key`, `params` and `data` of `estimate_llc`.
-      path: a new folder. With `checkpoint_dir`, the same call goes on with the store that it began.
+      path: a new local folder. With `checkpoint_dir`, the same call goes on with the store that it
+        began, and runs the chains again if draws are missing from it.
       probes: sequences, as from `sequences`.
       tokenizer, revision: the name or folder of the model whose tokens label the store.
       options: of `estimate_llc`, such as `mask` and `thin`.
     """
+    path = local_path(path)
     if clash := {"observables", "tolerance"} & options.keys():
         raise ValueError(f"{clash.pop()} does not apply to record_losses.")
     if is_traced(key, model, tokens) or jax.process_count() > 1:
@@ -87,28 +92,27 @@ def _mean_loss(tokens: Any, model: Decoder) -> Scalar:
 
 
 class _Store:
-    def __init__(self, path: str | os.PathLike[str], probes: np.ndarray, tokenizer: Any) -> None:
-        self._path, self._zarr = pathlib.Path(path).expanduser(), optional("zarr")
+    def __init__(self, path: pathlib.Path, probes: np.ndarray, tokenizer: Any) -> None:
+        self._path, self._zarr = path, optional("zarr")
         self._probes, self._tokenizer = probes, tokenizer
 
-    def open(self, schedule: Schedule, num_chains: int, run: str | None, resumed: bool) -> None:
-        run = run and run + fingerprint(self._probes)
-        if run and (self._path / ".zattrs").exists():
-            self._group = self._zarr.open_group(self._path, mode="r+", use_consolidated=False)
-            if self._group.attrs.get("run") == run:
-                return
-        if self._path.exists() and (self._path.is_file() or any(self._path.iterdir())):
+    def open(
+        self, schedule: Schedule, num_chains: int, run: str | None, reached: Sequence[int]
+    ) -> bool:
+        names = (run, upgrade.store_run(run, self._probes)) if run else ()
+        is_ours = _attributes(self._path).get("run") in names
+        if not is_ours and self._path.exists() and (self._path.is_file() or os.listdir(self._path)):
             raise FileExistsError(f"{self._path} exists, and is not this run's. Name a new path.")
-        if resumed:
-            raise FileNotFoundError(
-                f"The checkpoint's earlier draws are not in {self._path}. Name the store that it "
-                "began, or a new checkpoint_dir."
-            )
-        self._create(schedule, num_chains, run)
+        if not (is_ours and _has_arrays(self._path)):
+            self._create(schedule, num_chains, run)
+        self._group = self._zarr.open_group(self._path, mode="r+", use_consolidated=False)
+        return _has_draws(self._path, np.searchsorted(schedule.draw_steps, reached).tolist())
 
     def write(self, chain: int, draw: int, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            self._group[name][chain, draw] = value
+        # A draw of NaN must leave a file too, or it would count as missing.
+        with self._zarr.config.set({"array.write_empty_chunks": True}):
+            for name, value in values.items():
+                self._group[name][chain, draw] = value
 
     def close(self, result: LLCResult, baseline: float) -> None:
         for chain in np.flatnonzero(np.isnan(result.per_chain)).tolist():
@@ -117,7 +121,7 @@ class _Store:
         numbers = {name: float(getattr(result, name)) for name in ("nbeta", "localization")}
         numbers |= {"llc": float(result.llc), "stderr": float(result.stderr), "baseline": baseline}
         verdict = {"complete": 1, "ok": int(result.ok), "message": result.message}
-        self._group.attrs.update(dict(result.settings) | numbers | verdict)
+        self._group.attrs.update(netcdf_attributes(dict(result.settings) | numbers | verdict))
         self._zarr.consolidate_metadata(self._path)
 
     def _create(self, schedule: Schedule, num_chains: int, run: str | None) -> None:
@@ -133,16 +137,45 @@ class _Store:
         labelled = {"step": ("draw", steps), "token": (where, texts), "token_id": (where, ids)}
         attributes = {"format_version": FORMAT_VERSION, "library_version": VERSION}
         empty = xarray.Dataset({}, axes | labelled, attributes | {"run": run or "", "complete": 0})
-        empty.to_zarr(self._path, mode="w", zarr_format=2)
-        self._group = self._zarr.open_group(self._path, mode="r+", use_consolidated=False)
-        for name, dimensions in _AXES.items():
-            shape = tuple(len(axes[axis]) for axis in dimensions)
-            self._group.create_array(
-                name,
-                shape=shape,
-                chunks=(1, 1 if shape[2:] else 2**10, *shape[2:]),
-                dtype="float32",
-                fill_value=np.nan,
-                attributes={"_ARRAY_DIMENSIONS": dimensions},
-            )
-        self._zarr.consolidate_metadata(self._path)
+        with replace_folder(self._path) as partial:
+            empty.to_zarr(partial, mode="w", zarr_format=2)
+            group = self._zarr.open_group(partial, mode="r+", use_consolidated=False)
+            for name, dimensions in _AXES.items():
+                shape = tuple(len(axes[axis]) for axis in dimensions)
+                group.create_array(
+                    name,
+                    shape=shape,
+                    chunks=(1, _DRAWS_PER_CHUNK[name], *shape[2:]),
+                    dtype="float32",
+                    fill_value=np.nan,
+                    attributes={"_ARRAY_DIMENSIONS": dimensions},
+                )
+            self._zarr.consolidate_metadata(partial)
+
+
+def is_complete(path: pathlib.Path) -> bool:
+    """Whether the store's run has ended, and none of its draws has been lost since."""
+    if not (_attributes(path).get("complete") and _has_arrays(path)):
+        return False
+    chains, draws = json.loads((path / "loss" / ".zarray").read_bytes())["shape"]
+    summary = json.loads((path / ".zmetadata").read_bytes())  # it is written last, and read first
+    return summary["metadata"][".zattrs"]["complete"] and _has_draws(path, [draws] * chains)
+
+
+def _attributes(path: pathlib.Path) -> dict[str, Any]:
+    return json.loads((path / ".zattrs").read_bytes()) if (path / ".zattrs").exists() else {}
+
+
+def _has_arrays(path: pathlib.Path) -> bool:
+    files = [".zgroup", ".zmetadata", *(f"{name}/.zarray" for name in (*_AXES, "token"))]
+    return all((path / file).exists() for file in files)
+
+
+def _has_draws(path: pathlib.Path, counts: Sequence[int]) -> bool:
+    """The first so many of each chain."""
+    return all(
+        (path / name / f"{chain}.{chunk}{'.0' * (len(_AXES[name]) - 2)}").exists()
+        for name, size in _DRAWS_PER_CHUNK.items()
+        for chain, count in enumerate(counts)
+        for chunk in range(-(-count // size))
+    )

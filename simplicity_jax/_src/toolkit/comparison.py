@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.io.studies import Result
 from simplicity_jax._src.llc.judging.diagnostics import standard_error
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.toolkit.studies import Result
 
 _ED_PRECISION = {"num_paths", "matmul_precision"}  # the other settings define the quantity
 _TWO_ERRORS = 0.0455  # the chance of a normal value beyond two standard errors

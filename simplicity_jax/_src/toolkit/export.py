@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from simplicity_jax._src.core.checks import widen
-from simplicity_jax._src.core.files import VERSION
+from simplicity_jax._src.core.files import VERSION, netcdf_attributes
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.io.studies import History, Result, check_study, is_history
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.objective.leaves import named_leaves
-from simplicity_jax._src.toolkit.studies import History, Result, check_study, is_history
 
 if TYPE_CHECKING:
     import xarray
@@ -100,11 +100,7 @@ def _of_result(result: Result) -> "xarray.Dataset":
 
     if np.ndim(result.ok):
         raise ValueError("result is a batch. Pick one: jax.tree.map(lambda x: x[i], result).")
-    attributes = {
-        name: int(value) if isinstance(value, bool) else value
-        for name, value in (dict(result.settings) | result.metrics("")).items()
-        if value is not None
-    } | _VERSIONS
+    attributes = netcdf_attributes(dict(result.settings) | result.metrics("")) | _VERSIONS
     result = widen(jax.device_get(result))
     if isinstance(result, EDResult):
         variables = {"per_path": ("path", result.per_path), "spectrum": ("degree", result.spectrum)}

@@ -8,11 +8,11 @@ import numpy as np
 
 from simplicity_jax._src.core.checks import check_choice
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.io.studies import History
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
-from simplicity_jax._src.toolkit.studies import History
 from simplicity_jax._src.toolkit.tracking import Tracker, curve
 
 if TYPE_CHECKING:

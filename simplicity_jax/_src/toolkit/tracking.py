@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
-from simplicity_jax._src.core.checkpoints import as_folder
 from simplicity_jax._src.core.checks import check_callable, check_count
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.reporting import flat_metrics
+from simplicity_jax._src.io.folder import as_folder
+from simplicity_jax._src.io.results import load, save
+from simplicity_jax._src.io.studies import History, Result, is_history
 from simplicity_jax._src.toolkit.comparison import differences, reading
-from simplicity_jax._src.toolkit.storage import load, save
-from simplicity_jax._src.toolkit.studies import History, Result, is_history
 
 
 class Tracker:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from simplicity_jax._src.core.checkpoints import as_folder
 from simplicity_jax._src.core.checks import check_positive
 from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.io.folder import as_folder
 from simplicity_jax._src.llc.estimator import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.localization import Relative, read_localization

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.checkpoints import Folder
 from simplicity_jax._src.core.keys import is_key
+from simplicity_jax._src.io import upgrade
+from simplicity_jax._src.io.folder import Folder
+from simplicity_jax._src.io.identity import Identity, differences, name_of
 from simplicity_jax._src.llc.chains import migration
-from simplicity_jax._src.llc.chains.identity import differences
 from simplicity_jax._src.llc.chains.loop import Chains, Run
 from simplicity_jax._src.llc.target import Reference
 from simplicity_jax._src.objective.model import Weights
@@ -32,11 +33,14 @@ class Checkpointer:
         # Set for a run that began in format version 1, whose weights must be laid out as then.
         self.first_order: list[str] | None = self._header.get("first_order")
 
-    def claim(self, identity: dict[str, Any], control_variates: bool | None) -> None:
-        self._identity = identity
+    def claim(self, identity: Identity, control_variates: bool | None) -> None:
+        self._identity = identity.record
+        # A run keeps the name that it began with, by which its sink knows it.
+        began_as = self._header.get("identity", identity.record)
+        self.name: str = self._header.get("name") or name_of(began_as)
         if not self._header:
             return self._folder.try_writing()
-        changed = differences(self._header["identity"], identity)
+        changed = differences(upgrade.run_record(began_as, identity), identity.record)
         if control_variates not in (None, self._header["control_variates"]):
             changed.append("control_variates")
         if changed:
@@ -46,8 +50,12 @@ class Checkpointer:
             )
 
     @property
-    def resumes(self) -> bool:
-        return bool(self._header)
+    def reached(self) -> list[int]:
+        """The step of each stored chain."""
+        return [g["step"] for g in self._header.get("groups", ()) for _ in range(g["count"])]
+
+    def start_again(self) -> None:
+        self._arrays = None
 
     def reference(self, origin: Weights) -> Reference | None:
         if not isinstance(self._arrays, dict):
@@ -91,6 +99,7 @@ class Checkpointer:
         reference, identity = self._reference, self._identity
         header = {
             "identity": identity,
+            "name": self.name,
             "first_order": self.first_order,
             "control_variates": reference.gradient is not None,
             "groups": [

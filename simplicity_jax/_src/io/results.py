@@ -14,14 +14,15 @@ import numpy as np
 from flax.core import FrozenDict
 
 from simplicity_jax._src.core.checks import is_float, widen
-from simplicity_jax._src.core.files import VERSION, replace_atomically
+from simplicity_jax._src.core.files import VERSION, local_path, replace_atomically
 from simplicity_jax._src.core.keys import is_key
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.io import upgrade
+from simplicity_jax._src.io.studies import check_study
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.result import Census, LLCResult
 from simplicity_jax._src.llc.judging.status import Diagnostics
 from simplicity_jax._src.objective.leaves import named_leaves
-from simplicity_jax._src.toolkit.studies import check_study
 
 FORMAT_VERSION = 3
 _CLASSES = {kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, Census, Calibration)}
@@ -44,7 +45,7 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote; of a tracker, its history. Arrays are NumPy's. No code is run."""
-    with open(os.path.expanduser(path), "rb") as file:
+    with open(local_path(path), "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             entries = zipfile.ZipFile(file)
@@ -120,11 +121,8 @@ def _decode(node: dict[str, Any], archive: Mapping[str, Any]) -> Any:
         return array.astype(jnp.dtype(node["dtype"]), copy=False) if is_float(array) else array
     if "class" in node:
         static: Any = {"settings": FrozenDict(node["settings"])} if "settings" in node else {}
-        fields = _decode(node["fields"], archive)
-        if node["class"] == "Diagnostics":  # older format versions have fewer
-            unknown = np.full_like(fields["rhat"], np.nan)
-            fields = {field.name: unknown for field in dataclasses.fields(Diagnostics)} | fields
-        return _CLASSES[node["class"]](**fields, **static)
+        kind = _CLASSES[node["class"]]
+        return kind(**upgrade.result_fields(kind, _decode(node["fields"], archive)), **static)
     if "dict" in node:
         return {_decode_key(key): _decode(value, archive) for key, value in node["dict"]}
     if "list" in node:

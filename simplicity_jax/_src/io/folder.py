@@ -19,7 +19,7 @@ import numpy as np
 from etils import epath
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.files import VERSION
+from simplicity_jax._src.core.files import VERSION, local_path
 from simplicity_jax._src.core.keys import is_key
 
 FORMAT_VERSION = 3
@@ -27,9 +27,10 @@ Header = dict[str, Any]
 
 
 def as_folder(directory: str | os.PathLike[str]) -> epath.Path:
-    """Local, or the address of a bucket."""
-    path = epath.Path(os.path.expanduser(directory))
-    return path if "://" in str(path) else path.resolve()
+    """Orbax takes every address but gs:// for a local folder, when it comes to the arrays."""
+    if os.fspath(directory).startswith("gs://"):
+        return epath.Path(directory)
+    return epath.Path(local_path(directory, "a local folder, or a gs:// address")).resolve()
 
 
 class Folder:
@@ -83,12 +84,12 @@ class Folder:
         self, header: Header, arrays: dict[str, Any], is_ours: Callable[[Header], bool]
     ) -> None:
         """Keeps the sound checkpoint before this one, and whatever is not known to be ours."""
-        arrays = {name: _words(x) for name, x in arrays.items() if x.size}
+        arrays = {name: plain(x) for name, x in arrays.items() if x.size}
         # Orbax cannot list the shards of every array that is replicated across hosts.
         whole = [name for name, x in arrays.items() if getattr(x, "is_fully_replicated", True)]
         arrays |= {name: np.asarray(arrays[name]) for name in whole}
         header = header | {"format_version": FORMAT_VERSION, "library_version": VERSION}
-        header["checksums"] = {name: int(_checksum(x)) for name, x in arrays.items()}
+        header["checksums"] = {name: int(checksum(x)) for name, x in arrays.items()}
         header["checksum"] = _digest(header)
         entries = dict(zip(_entry_names(arrays), map(arrays.get, sorted(arrays)), strict=True))
         self._write(self.path / f"chains_{self._next}", header, entries)
@@ -138,7 +139,7 @@ class Folder:
             raise ValueError("its header does not match its checksum")
         names = dict(zip(sorted(sums := header["checksums"]), _entry_names(sums), strict=True))
         stored = restore(dict.fromkeys(names.values(), as_numpy))
-        if wrong := [name for name in names if _checksum(stored[names[name]]) != sums[name]]:
+        if wrong := [name for name in names if checksum(stored[names[name]]) != sums[name]]:
             raise ValueError(f"{wrong[0]} does not match its checksum")
         return {name: stored[entry] for name, entry in names.items()}
 
@@ -148,17 +149,8 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "Skipping merge of OCDBT" not in str(record.msg)
 
 
-def fingerprint(tree: PyTree) -> str:
-    """A digest of names, shapes and values, the same on any device."""
-    digest = hashlib.sha256()
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        array = _words(jnp.asarray(leaf))
-        digest.update(f"{jax.tree_util.keystr(path)}{array.shape}{array.dtype}".encode())
-        digest.update(np.asarray(_checksum(array)).tobytes())
-    return digest.hexdigest()
-
-
-def _checksum(array: Any) -> Any:
+def checksum(array: Any) -> Any:
+    """Against damage. It is 32 bits, and no host needs the whole array."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         return jax.jit(_mix)(array)
     return _mix(np.asarray(array))  # which needs no compiling
@@ -174,7 +166,8 @@ def _mix(array: Any) -> Any:
     return (words ^ (words >> 13)).sum(dtype=np.uint32)
 
 
-def _words(leaf: Any) -> Any:
+def plain(leaf: Any) -> Any:
+    """A random key as its words."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 

@@ -1,0 +1,54 @@
+"""What older releases stored, in today's terms. No other module knows their formats."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from simplicity_jax._src.io.folder import checksum, plain
+from simplicity_jax._src.io.identity import DIGEST, Identity, Record
+
+
+def result_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a result's class. Diagnostics that came after the file are NaN."""
+    if kind.__name__ != "Diagnostics":
+        return stored
+    unknown = np.full_like(stored["rhat"], np.nan)
+    return {field.name: unknown for field in dataclasses.fields(kind)} | stored
+
+
+def run_record(stored: Record, identity: Identity) -> Record:
+    """A checkpoint's record, with today's fingerprint wherever its older one fits `identity`.
+
+    The older records knew memory-mapped data by one batch, and a function by its values alone.
+    """
+    if stored["key"].startswith(DIGEST):
+        return stored
+
+    def fits(name: str, tree: PyTree) -> bool:
+        if name == "mask":
+            return bool(stored[name] == [short_fingerprint(tree[0]), *tree[1]])
+        if name == "data" and identity.probed_on is not None:
+            tree = identity.probed_on
+        return name not in stored or stored[name] == short_fingerprint(tree)
+
+    return stored | {k: identity.record[k] for k, tree in identity.arrays.items() if fits(k, tree)}
+
+
+def store_run(run: str, probes: PyTree) -> str:
+    """The attribute "run" in a store of losses of format version 1."""
+    return run + short_fingerprint(probes)
+
+
+def short_fingerprint(tree: PyTree) -> str:
+    """Up to format version 3: 32 bits for each array, of its values rounded to float32."""
+    digest = hashlib.sha256()
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        array = plain(jnp.asarray(leaf))
+        digest.update(f"{jax.tree_util.keystr(path)}{array.shape}{array.dtype}".encode())
+        digest.update(np.asarray(checksum(array)).tobytes())
+    return digest.hexdigest()
