@@ -246,8 +246,8 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     np.savez(path, header=np.array([{}], object))
     with pytest.raises(ValueError, match="not written by save"):
         sj.load(path)
-    np.savez(path, header='{"format_version": 4}')
-    with pytest.raises(ValueError, match="format version 4"):
+    np.savez(path, header='{"format_version": 99}')
+    with pytest.raises(ValueError, match="format version 99"):
         sj.load(path)
 
 

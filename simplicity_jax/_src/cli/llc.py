@@ -7,7 +7,7 @@ from typing import Any
 
 from simplicity_jax._src.cli import flags
 from simplicity_jax._src.cli.study import Study, Subject
-from simplicity_jax._src.io import results as storage
+from simplicity_jax._src.core.files import local_path
 from simplicity_jax._src.llc.estimator import quietly
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
@@ -46,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     flags.check_plot(arguments.plot)
+    arguments.out, arguments.plot = (x and local_path(x) for x in (arguments.out, arguments.plot))
     if arguments.probes and not arguments.out:
         raise ValueError("--probes needs --out, where its losses are written.")
     devices = flags.take_devices(arguments.devices)[: arguments.chains]
@@ -61,8 +62,6 @@ def run(arguments: argparse.Namespace) -> None:
     results = {f"{k} {p}".strip(): x for k, parts in panels.items() for p, x in parts.items()}
     for message in dict.fromkeys(x.message for x in results.values() if not x.ok or x.regime):
         print(message, file=sys.stderr)
-    if arguments.out:
-        storage.save(arguments.out / "results.npz", results)
     if arguments.plot:
         _save_plot({"": results} if arguments.by == "model" else panels, arguments)
     if not all(result.ok for result in results.values()):

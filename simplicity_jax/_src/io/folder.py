@@ -1,16 +1,16 @@
 """A folder of numbered Orbax checkpoints, each a JSON header and named arrays with checksums.
 
-Every process takes part in saving and restoring, and only the first one deletes, as Orbax asks.
+Every process takes part in saving, restoring and deleting, as Orbax asks.
 """
 
+import functools
 import hashlib
 import json
 import logging
 import os
-import re
 import urllib.parse
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,22 +40,20 @@ class Folder:
         self.path, self._ocp, self._sound = as_folder(directory), ocp, -1
         # OCDBT finds its parts by a pattern, and so loses them under a folder such as "run[1]".
         self._arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
-        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        for kind in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
-            registry.add("arrays", kind, self._arrays)
-        self._orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry))
-        self._next = 1 + max((number for number, _ in self._numbered()), default=0)
+
+    @functools.cached_property
+    def _manager(self) -> Any:
+        return self._open("chains")
 
     def newest(self) -> tuple[Header, Any] | None:
         """The newest checkpoint that is whole. Its arrays are NumPy's: in version 1, a list."""
         damaged, found = [], None
-        for number, path in self._numbered():
-            if "://" in str(path) and not self._ocp.step.is_path_finalized(path):
-                continue  # a bucket has no rename, so a save that was cut off bears its final name
+        for number in sorted(self._manager.all_steps() if self.path.exists() else (), reverse=True):
+            path = self._path_of(number)
             try:
                 header = _read_header(path)
                 if header["format_version"] in range(1, FORMAT_VERSION + 1):
-                    found, self._sound = (header, self._read_arrays(path, header)), number
+                    found, self._sound = (header, self._read_arrays(number, header)), number
                     break
             except (MemoryError, PermissionError):
                 raise
@@ -77,8 +75,10 @@ class Folder:
     def try_writing(self) -> None:
         """So that a folder which cannot be saved in fails before the work."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._write(trial := self.path / "simplicity_jax_trial", {}, {"trial": np.zeros(1)})
-        self._delete(lambda: [trial])
+        with self._open("simplicity_jax_trial") as trials:
+            self._write(trials, {}, {"trial": np.zeros(1)})
+            for number in list(trials.all_steps()):
+                trials.delete(number)
 
     def save(
         self, header: Header, arrays: dict[str, Any], is_ours: Callable[[Header], bool]
@@ -92,49 +92,48 @@ class Folder:
         header["checksums"] = {name: int(checksum(x)) for name, x in arrays.items()}
         header["checksum"] = _digest(header)
         entries = dict(zip(_entry_names(arrays), map(arrays.get, sorted(arrays)), strict=True))
-        self._write(self.path / f"chains_{self._next}", header, entries)
+        # Every process reads these headers before the save, so before the first deletes any.
+        older = [number for number in self._manager.all_steps() if number < self._sound]
+        outdated = [number for number in older if _holds(self._path_of(number), is_ours)]
+        self._sound = self._write(self._manager, header, entries)
+        for number in outdated:
+            self._manager.delete(number)
 
-        def outdated() -> Iterator[epath.Path]:
-            for number, path in self._numbered():
-                try:
-                    if number < self._sound and is_ours(_read_header(path)):
-                        yield path
-                except (OSError, ValueError, KeyError, TypeError):
-                    continue
+    def _open(self, prefix: str) -> Any:
+        """Its own `max_to_keep` would delete by number alone, whoever wrote a checkpoint."""
+        ocp = self._ocp
+        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+        registry.add("header", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+        for kind in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+            registry.add("arrays", kind, self._arrays)
+        options = ocp.CheckpointManagerOptions(
+            step_prefix=prefix, create=False, enable_async_checkpointing=False
+        )
+        return ocp.CheckpointManager(self.path, options=options, handler_registry=registry)
 
-        self._delete(outdated)
-        self._sound, self._next = self._next, self._next + 1
+    def _path_of(self, number: int) -> epath.Path:
+        return self.path / f"chains_{number}"
 
-    def _numbered(self) -> list[tuple[int, epath.Path]]:
-        paths = self.path.iterdir() if self.path.exists() else ()
-        named = ((re.fullmatch(r"chains_([0-9]+)", path.name), path) for path in paths)
-        return sorted(((int(match[1]), path) for match, path in named if match), reverse=True)
-
-    def _write(self, path: epath.Path, header: Header, entries: dict[str, Any]) -> None:
-        args = self._ocp.args
+    def _write(self, manager: Any, header: Header, entries: dict[str, Any]) -> int:
+        args, number = self._ocp.args, 1 + (manager.latest_step() or 0)
         items = args.Composite(header=args.JsonSave(header), arrays=args.PyTreeSave(entries))
         logging.getLogger("absl").addFilter(_is_news)
         try:
-            self._orbax.save(path, items, force=not header)
+            manager.save(number, args=items, force=True)
         finally:
             logging.getLogger("absl").removeFilter(_is_news)
+        return number
 
-    def _delete(self, paths: Callable[[], Any]) -> None:
-        for path in list(paths()) if jax.process_index() == 0 else ():
-            path.rmtree()
-        self._ocp.multihost.sync_global_processes("simplicity_jax:deleted")
-
-    def _read_arrays(self, path: epath.Path, header: Header) -> Any:
+    def _read_arrays(self, number: int, header: Header) -> Any:
         def restore(wanted: PyTree) -> PyTree:
             args = self._ocp.args
             items = args.Composite(arrays=args.PyTreeRestore(wanted, restore_args=wanted))
-            return self._orbax.restore(path, items)["arrays"]
+            return self._manager.restore(number, args=items)["arrays"]
 
         as_numpy = self._ocp.RestoreArgs(np.ndarray)
         if header["format_version"] == 1:
-            return restore(
-                [as_numpy] * len(jax.tree.leaves(self._arrays.metadata(path / "arrays")))
-            )
+            listed = self._arrays.metadata(self._path_of(number) / "arrays")
+            return restore([as_numpy] * len(jax.tree.leaves(listed)))
         if header["checksum"] != _digest(header):
             raise ValueError("its header does not match its checksum")
         names = dict(zip(sorted(sums := header["checksums"]), _entry_names(sums), strict=True))
@@ -183,6 +182,13 @@ def _digest(header: Header) -> str:
 
 def _read_header(path: epath.Path) -> Header:
     return json.loads((path / "header" / "metadata").read_bytes())
+
+
+def _holds(path: epath.Path, test: Callable[[Header], bool]) -> bool:
+    try:
+        return test(_read_header(path))
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _open_each_file(path: epath.Path) -> None:

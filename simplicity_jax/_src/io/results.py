@@ -24,7 +24,7 @@ from simplicity_jax._src.llc.judging.result import Census, LLCResult
 from simplicity_jax._src.llc.judging.status import Diagnostics
 from simplicity_jax._src.objective.leaves import named_leaves
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _CLASSES = {kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, Census, Calibration)}
 _MOST_BYTES = 2**36
 
@@ -35,16 +35,25 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
     `result` is one result, a dict of them as from `llc_by_layer`, a `Tracker` or its history, or a
     calibration.
     """
+    write(path, result, {})
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote; of a tracker, its history. Arrays are NumPy's. No code is run."""
+    return read(path)[0]
+
+
+def write(path: str | os.PathLike[str], result: Any, notes: dict[str, Any]) -> None:
+    """`notes` is JSON that the writer keeps for itself."""
     arrays: dict[str, Any] = {}
-    header = {"format_version": FORMAT_VERSION, "library_version": VERSION}
+    header = {"format_version": FORMAT_VERSION, "library_version": VERSION, "notes": notes}
     header["result"] = _encode(check_study(result), arrays)
     _check_bytes(path, sum(x.nbytes for x in arrays.values()))
     with replace_atomically(path) as file:
         np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote; of a tracker, its history. Arrays are NumPy's. No code is run."""
+def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
     with open(local_path(path), "rb") as file:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
@@ -53,13 +62,20 @@ def load(path: str | os.PathLike[str]) -> Any:
             if size <= _MOST_BYTES:
                 header = json.loads(archive["header"].item())
                 if (version := header["format_version"]) in range(1, FORMAT_VERSION + 1):
-                    return check_study(_decode(header["result"], archive))
+                    return check_study(_decode(header["result"], archive)), header.get("notes", {})
         except (ValueError, LookupError, TypeError, EOFError, RuntimeError, zipfile.error) as error:
             raise ValueError(f"{path} is damaged, or was not written by save: {error}") from error
     _check_bytes(path, size)
     raise ValueError(
         f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade."
     )
+
+
+def contents(path: str | os.PathLike[str]) -> Any:
+    """Equal for files of the same result. It reads no array."""
+    with np.load(path, allow_pickle=False) as archive:
+        sums = [entry.CRC for entry in archive.zip.infolist() if entry.filename != "header.npy"]
+        return json.dumps(json.loads(archive["header"].item())["result"]), sums
 
 
 def _check_bytes(path: Any, size: int) -> None:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import hashlib
+import pathlib
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -42,6 +45,22 @@ def run_record(stored: Record, identity: Identity) -> Record:
 def store_run(run: str, probes: PyTree) -> str:
     """The attribute "run" in a store of losses of format version 1."""
     return run + short_fingerprint(probes)
+
+
+def has_unnamed_runs(out: pathlib.Path) -> bool:
+    """Whether a folder of `llc --out` holds files whose names are only a digest."""
+    return any(re.match(r"(llc|calibration)-[0-9a-f]{16}\.", path.name) for path in out.iterdir())
+
+
+def unnamed_run(
+    models: Iterable[Any], part: str, tokens: PyTree, seed: int, options: dict[str, Any]
+) -> str:
+    """That digest."""
+    settings = {name: jax.tree.leaves(value) for name, value in sorted(options.items())}
+    is_relative = type(options.get("localization")).__name__ == "Relative"
+    weights = [(model.architecture, short_fingerprint(model)) for model in models]
+    decided_by = (weights, part, short_fingerprint(tokens)), seed, settings, is_relative
+    return hashlib.sha256(repr(decided_by).encode()).hexdigest()[:16]
 
 
 def short_fingerprint(tree: PyTree) -> str:

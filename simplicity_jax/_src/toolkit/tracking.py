@@ -1,23 +1,32 @@
 """Measuring along a training run."""
 
 import os
-import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_callable, check_count
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.reporting import flat_metrics
+from simplicity_jax._src.io import training
 from simplicity_jax._src.io.folder import as_folder
-from simplicity_jax._src.io.results import load, save
-from simplicity_jax._src.io.studies import History, Result, is_history
-from simplicity_jax._src.toolkit.comparison import differences, reading
+from simplicity_jax._src.io.history import HistoryFile, weights_fingerprint
+from simplicity_jax._src.io.studies import History, Result
+from simplicity_jax._src.toolkit.comparison import reading
+from simplicity_jax._src.toolkit.repeats import changes, other_settings, reproduces
+
+Row = dict[str, Any]  # name to result
+
+
+class RefusedError(ValueError):
+    """A measurement does not belong in the history. `results` holds it, by name."""
+
+    def __init__(self, message: str, results: Row | None = None) -> None:
+        super().__init__(f"{message} The refused measurement is this error's .results.")
+        self.results = results
 
 
 class Tracker:
@@ -26,15 +35,22 @@ class Tracker:
     Sharing the random numbers keeps the curves smooth. Each measure compiles once, as long as it
     passes the same `loss_fn` or `apply_fn` object on.
 
+    A curve holds one quantity along one run. A measure that has changed is refused by a
+    `ValueError`, whose `results` holds what it gave. When training goes back and comes to other
+    weights, the steps from there on leave the history, of which a copy is kept.
+
     Args:
       key: a JAX random key.
-      measures: name to `fn(key, params)`, which gives an `LLCResult`, an `EDResult` or a scalar.
+      measures: name to a pure `fn(key, params)`, which gives an `LLCResult`, an `EDResult` or a
+        scalar.
       every: `update` measures at the steps that are a multiple of this.
-      path: a file that holds the history, and is saved after every measurement. A restarted job
-        carries on from it.
+      path: a local file that holds the history, and is saved after every measurement. A restarted
+        job carries on from it. The weights that were measured last lie beside it, and are then
+        measured once more, to see that the measures are the same.
 
     Attributes:
       history: step to name to result.
+      earlier: the copies of `history` that this tracker set aside.
 
     Example:
       >>> norm = lambda key, params: jnp.linalg.norm(params)
@@ -57,26 +73,22 @@ class Tracker:
             check_callable(f"measures[{name!r}]", measure, "of key and params")
         self._key, self._measures = check_key(key), dict(measures)
         self._every = check_count("every", every)
-        self._path = path
-        self.history: History = {}
-        if path is not None:
-            self.history = _stored_history(path)
-            self._save()  # a path that cannot be written fails before the work
-        self._stored = set(self.history)
+        self._file = None if path is None else HistoryFile(path)
+        self.history: History = self._file.history if self._file else {}
+        self.earlier: list[History] = []
+        self._inherited = set(self.history)  # the stored steps that this job has not come past
+        self._first_step: int | None = None
+        self._reproduced: set[str] | None = None  # the measures whose stored values still hold
 
     def update(self, step: int, params: Any) -> dict[str, float]:
         """Measure if it is time to. Returns scalars for a logger, or an empty dict."""
+        if int(step) != step:
+            raise ValueError(f"step must be a whole number; got {step}. Count steps, not epochs.")
+        first = self._first_step = int(step) if self._first_step is None else self._first_step
         if int(step) % self._every:
             return {}
-        results = {name: measure(self._key, params) for name, measure in self._measures.items()}
-        before = self.history[max(self.history)] if self.history else {}
-        self.history[int(step)] = self.history.get(int(step), {}) | results
-        self._save()
-        for name, result in results.items():
-            if isinstance(result, Result) and (changed := differences(before.get(name), result)):
-                problem = f"{name!r} was measured before with another {', '.join(changed)}"
-                warnings.warn(f"{problem}, so its curve mixes quantities.", stacklevel=2)
-        return _metrics(results)
+        ahead = {old for old in self._inherited if old >= min(first, int(step))}
+        return self._take(int(step), params, ahead)
 
     def update_from_checkpoints(
         self,
@@ -89,86 +101,132 @@ class Tracker:
     ) -> dict[int, dict[str, float]]:
         """`update` at every step that Orbax saved in a folder, such as 100/ or step_000100/.
 
-        Steps that were read from the tracker's `path` are not measured again.
+        A step in the tracker's `path` is not measured again if its weights are the same, and the
+        measure gives again what it gave last.
 
         Args:
-          directory: the folder or bucket. It is only read.
-          like: a tree like the saved one, or the NNX module whose `nnx.state` was saved.
+          directory: a local folder or a gs:// address. It is only read.
+          like: a tree like the saved one, or the NNX module whose `nnx.state` was saved. Weights
+            are never rounded to its dtypes.
           get_params: picks what the measures take from the restored tree.
           item: the name of the item, if several were saved with `Composite`.
           step_prefix: what comes before the step, if the folder holds several runs.
         """
-        import orbax.checkpoint as ocp  # slow to import
-
-        steps = _saved_steps(as_folder(directory), step_prefix)
-        graphdef, template = nnx.split(like) if isinstance(like, nnx.Module) else (None, like)
-        metrics = {}
-        with ocp.StandardCheckpointer() as checkpointer:
-            for step in sorted(step for step in steps if step % self._every == 0):
-                if step in self._stored and self._measures.keys() <= self.history[step].keys():
-                    metrics[step] = _metrics(self.history[step])
-                    continue
-                path = _item(steps[step], item)
-                try:
-                    restored = checkpointer.restore(path, template)
-                except Exception as error:  # Orbax raises many types, even bare Exception
-                    raise ValueError(
-                        f"Cannot restore {path} with this like and item: {str(error)[:300]} "
-                        "Earlier steps are in history."
-                    ) from error
-                restored = restored if graphdef is None else nnx.merge(graphdef, restored)
-                metrics[step] = self.update(step, get_params(restored))
+        steps = training.saved_steps(as_folder(directory), step_prefix)
+        source = str(steps[min(steps)]).rstrip("0123456789")  # the folder, and the run's prefix
+        known = self._file.folders if self._file else []
+        doubted = set(self._inherited) if known and source not in known else set()
+        metrics, self._reproduced = {}, None
+        for step in sorted(step for step in steps if step % self._every == 0):
+            params = get_params(training.restore(steps[step], item, like))
+            metrics[step], doubted = self._take(step, params, doubted, source), set()
         return metrics
 
     def curve(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The steps, values, standard errors (0 for a scalar measure) and `ok` flags."""
         return curve(self.history, name)
 
-    def _save(self) -> None:
-        if self._path is not None and jax.process_index() == 0:
-            save(self._path, self.history)
+    def _take(
+        self, step: int, params: Any, doubted: set[int], source: str | None = None
+    ) -> dict[str, float]:
+        """The `doubted` steps are another run's, unless this step has been here before."""
+        stored, known = self.history.get(step, {}), self._file and self._file.fingerprints.get(step)
+        weights = self._file and weights_fingerprint(params)
+        is_repeat = bool(known) and weights == known
+        others = set() if is_repeat else doubted | {x for x in self.history if stored and x >= step}
+        if self._reproduced is None:
+            goes_on = self.history.keys() - others
+            self._reproduced = self._check_measures(params) if goes_on else set()
+        reused = stored.keys() & self._reproduced if source and is_repeat else set()
+        results = self._measure(params, self._measures.keys() - reused)
+        if not (known and weights) and (shared := stored.keys() & results.keys()):
+            # Only the values can tell whether these are the same weights.
+            is_repeat = all(reproduces(stored[name], results[name]) for name in shared)
+            others = set() if is_repeat else others
+        if is_repeat:
+            self._check_repeat(step, results)
+        self._check_curves(results, others)
+        self._record(step, results, others, source, weights)
+        if self._file and weights and results:
+            self._file.save_weights(params)
+        return _metrics({name: self.history[step][name] for name in self._measures})
+
+    def _measure(self, params: Any, names: Collection[str]) -> Row:
+        return {name: fn(self._key, params) for name, fn in self._measures.items() if name in names}
+
+    def _check_measures(self, like: Any) -> set[str]:
+        """Measures the stored weights again. Returns the measures that give the same as then."""
+        if not (self._file and (found := self._file.last_weights(like))):
+            return set()
+        step, params = found
+        self._check_repeat(step, results := self._measure(params, self.history[step]))
+        return {name for name in results if reproduces(self.history[step][name], results[name])}
+
+    def _check_repeat(self, step: int, results: Row) -> None:
+        for name, old in self.history[step].items():
+            if name in results and (changed := changes(old, results[name])):
+                raise RefusedError(
+                    f"The measure {name!r} has changed: on the weights of step {step} it has "
+                    f"another {', '.join(changed)}. Give it a new name, or the tracker a new path.",
+                    results,
+                )
+
+    def _check_curves(self, results: Row, others: set[int]) -> None:
+        rows = [row for step, row in self.history.items() if step not in others]
+        for name, result in results.items():
+            # The latest, since an older release may have mixed settings before it.
+            old = next((row[name] for row in reversed(rows) if name in row), result)
+            if changed := other_settings(old, result):
+                advice = (
+                    "Pass the first result's localization, or sj.calibrate's options, every time."
+                    if "localization" in changed
+                    else "Use the same settings at every step, or a new name for the measure."
+                )
+                problem = f"{name!r} was measured before with another {', '.join(changed)}"
+                raise RefusedError(f"{problem}, and a curve is of one quantity. {advice}", results)
+
+    def _record(
+        self, step: int, results: Row, others: set[int], source: str | None, weights: str | None
+    ) -> None:
+        file = self._file
+        if file and file.was_changed():
+            raise RefusedError(
+                f"Another tracker has written to {file.path}. Give each its own path.", results
+            )
+        row = {} if step in others else self.history.get(step, {})
+        replaced = [x for x in row.keys() & results.keys() if not reproduces(row[x], results[x])]
+        lost = [(step, name) for name in replaced]
+        notice = self._set_aside(
+            lost + [(old, name) for old in others for name in self.history[old]]
+        )
+        for old in others:
+            del self.history[old]
+        self._inherited = {old for old in self._inherited - others if old > step}
+        self.history[step] = row | results
+        if file:
+            file.note(self.history.keys() - {step}, step, weights, source)
+            file.save(self.history)
+        if notice:
+            reason = "are of other weights, and have left it" if others else "are measured again"
+            steps = f"Steps of the history from {min(others, default=step)} on"
+            warnings.warn(f"{steps} {reason}. {notice}", stacklevel=4)
+
+    def _set_aside(self, lost: list[tuple[int, str]]) -> str | None:
+        """Copies the history, unless the last copy holds these entries. Says where it is."""
+        copy = self.earlier[-1] if self.earlier else {}
+        if all(copy.get(step, {}).get(name) is self.history[step][name] for step, name in lost):
+            return None
+        self.earlier.append(dict(self.history))
+        where = self._file.set_aside(self.history) if self._file else "the tracker's .earlier"
+        return f"The history as it was is in {where}."
 
 
-def _stored_history(path: str | os.PathLike[str]) -> History:
-    if not os.path.exists(os.path.expanduser(path)):
-        return {}
-    if not is_history(stored := load(path)):
-        raise ValueError(f"{path} holds something other than a tracker's history. Name another.")
-    return stored
-
-
-def _metrics(results: dict[str, Any]) -> dict[str, float]:
+def _metrics(results: Row) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, result in results.items():
         rich = isinstance(result, Result)
         metrics |= result.metrics(f"{name}/") if rich else flat_metrics("", {name: result})
     return metrics
-
-
-def _saved_steps(directory: Any, step_prefix: str | None) -> dict[int, Any]:
-    runs: dict[str, dict[int, Any]] = {}
-    for path in directory.iterdir() if directory.is_dir() else ():
-        match = re.fullmatch(r"(.*?)_?([0-9]+)", path.name)
-        if match and "orbax-checkpoint-tmp" not in path.name and path.is_dir() and _items(path):
-            runs.setdefault(match[1], {})[int(match[2])] = path
-    if step_prefix is not None:
-        runs = {prefix: run for prefix, run in runs.items() if prefix == step_prefix.rstrip("_")}
-    if not runs:
-        raise ValueError(f"directory {directory} holds no Orbax checkpoint, such as 100/.")
-    if len(runs) > 1:
-        raise ValueError(f"{directory} holds several runs. Pass a step_prefix of {sorted(runs)}.")
-    return runs.popitem()[1]
-
-
-def _items(step: Any) -> list[Any]:
-    return [path for path in (step, *step.iterdir()) if (path / "_METADATA").exists()]
-
-
-def _item(step: Any, name: str | None) -> Any:
-    items = _items(step)
-    if name is None and len(items) > 1 and step / "default" not in items:
-        raise ValueError(f"{step} holds several trees. Pass an item of {[x.name for x in items]}.")
-    return items[0] if name is None and len(items) == 1 else step / (name or "default")
 
 
 def curve(history: History, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
