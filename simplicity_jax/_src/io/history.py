@@ -33,6 +33,7 @@ class HistoryFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path)
         self.weights_path = self.path.with_suffix(f".weights{self.path.suffix}")
+        self.history: History
         self.history, notes = results.read(self.path) if self.path.exists() else ({}, {})
         self._contents = self._read_contents()
         if not is_history(self.history):

@@ -36,7 +36,9 @@ class Identity:
     arrays: Mapping[str, PyTree]  # compared bit for bit
     settings: Mapping[str, Any]  # JSON values
     probes: Sequence[Sequence[float]] = ()  # (reach, function), compared up to rounding
+    # For older records, which knew some data by one batch.
     probed_on: PyTree = None  # the examples, where the host reads them
+    probe: Callable[[Batch], Any] | None = None  # gives `probes` for another batch
 
     @functools.cached_property
     def record(self) -> Record:
@@ -64,11 +66,14 @@ def identify(
         "the arrays of observables": dict(observables),
         "the sampler's arguments": sampler,
     }
-    # Functions cannot be compared, but their values around w* can.
-    values = [_probe(key, objective, batch, dict(observables), reach) for reach in _REACHES]
-    probes = np.array(jax.device_get(values), float).tolist()
+
+    def probe(batch: Batch) -> Any:
+        """Functions cannot be compared, but their values around w* can."""
+        values = [_probe(key, objective, batch, dict(observables), reach) for reach in _REACHES]
+        return np.array(jax.device_get(values), float).tolist()
+
     named = {**settings, "observables": sorted(observables)}
-    return Identity(arrays, named, probes, batch.examples)
+    return Identity(arrays, named, probe(batch), batch.examples, probe)
 
 
 def differences(stored: Record, record: Record) -> list[str]:

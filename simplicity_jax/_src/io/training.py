@@ -53,7 +53,8 @@ def _wide_enough(template: PyTree, listed: PyTree) -> PyTree:
     stored = {name(path): x for path, x in jax.tree.leaves_with_path(listed)}
 
     def widen(path: Any, like: Any) -> Any:
-        if not (is_float(like) and is_float(saved := stored.get(name(path)))):
+        saved: Any = stored.get(name(path))
+        if not (is_float(like) and is_float(saved)):
             return like
         dtype = jnp.promote_types(saved.dtype, like.dtype)
         if isinstance(like, np.ndarray | np.generic):

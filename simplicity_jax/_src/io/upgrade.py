@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from simplicity_jax._src.io.folder import checksum, plain
-from simplicity_jax._src.io.identity import DIGEST, Identity, Record
+from simplicity_jax._src.io.identity import DIGEST, Identity, Record, differences
+from simplicity_jax._src.objective.data import Batch
 
 
 def result_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +28,8 @@ def result_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
 def run_record(stored: Record, identity: Identity) -> Record:
     """A checkpoint's record, with today's fingerprint wherever its older one fits `identity`.
 
-    The older records knew memory-mapped data by one batch, and a function by its values alone.
+    The older records knew memory-mapped data and iterables by one batch, and a function by its
+    values alone.
     """
     if stored["key"].startswith(DIGEST):
         return stored
@@ -39,7 +41,22 @@ def run_record(stored: Record, identity: Identity) -> Record:
             tree = identity.probed_on
         return name not in stored or stored[name] == short_fingerprint(tree)
 
-    return stored | {k: identity.record[k] for k, tree in identity.arrays.items() if fits(k, tree)}
+    record = identity.record
+    found = stored | {name: record[name] for name, x in identity.arrays.items() if fits(name, x)}
+    if differences(found, record) == ["data"] and (probes := _as_iterable(stored, identity)):
+        found["data"] = record["data"]
+        return found if differences(found, record | {"probes": probes}) else record
+    return found
+
+
+def _as_iterable(stored: Record, identity: Identity) -> Any:
+    """The probes on the first rows, if those were the first batch of the stored run's iterable."""
+    data, rows = identity.arrays["data"], np.arange(stored["batch_size"], dtype=np.int32)
+    if callable(data) or identity.probe is None:
+        return None
+    first = jax.tree.map(lambda x: np.asarray(x[rows]), data)
+    is_same = short_fingerprint(first) == stored["data"]
+    return is_same and identity.probe(Batch(rows, examples=first))
 
 
 def store_run(run: str, probes: PyTree) -> str:

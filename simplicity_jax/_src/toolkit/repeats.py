@@ -31,8 +31,8 @@ def changes(first: Any, second: Any) -> list[str]:
     alike = _computed_alike(first, second)
     rounding = _OTHER_ARITHMETIC * np.nan_to_num(np.abs(old)) + np.finfo(np.float32).eps
     if alike and isinstance(first, LLCResult):
-        losses = (np.asarray(x.nbeta * x.loss) for x in (first, second))
-        if not _close(*losses, _OTHER_ARITHMETIC, rounding).all():
+        before, after = (np.asarray(x.nbeta * x.loss) for x in (first, second))
+        if not _close(before, after, _OTHER_ARITHMETIC, rounding).all():
             return ["loss or data"]
     # A run that failed may be repeated with other steps, and says nothing of the value.
     comparable = (alike | (old_ok * new_ok > 0)) & np.isfinite(old + new)

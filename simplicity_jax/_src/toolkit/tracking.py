@@ -131,7 +131,7 @@ class Tracker:
     ) -> dict[str, float]:
         """The `doubted` steps are another run's, unless this step has been here before."""
         stored, known = self.history.get(step, {}), self._file and self._file.fingerprints.get(step)
-        weights = self._file and weights_fingerprint(params)
+        weights = weights_fingerprint(params) if self._file else None
         is_repeat = bool(known) and weights == known
         others = set() if is_repeat else doubted | {x for x in self.history if stored and x >= step}
         if self._reproduced is None:
