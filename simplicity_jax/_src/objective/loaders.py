@@ -58,7 +58,7 @@ def read_epoch(loader: Iterable[PyTree], n: int) -> tuple[PyTree[np.ndarray], in
         count += size
         if count >= n:
             _check_nothing_left(loader, n, count, number + 1, first_size)
-            return jax.tree.structure(first).unflatten(columns), min(first_size, n)
+            return jax.tree.unflatten(jax.tree.structure(first), columns), min(first_size, n)
     advice = f"Pass n={count}, or keep the last, short batch." if count else "Pass a fresh one."
     raise ValueError(f"n is {n}, but data ran out of batches after {count} examples. {advice}")
 
