@@ -1,4 +1,5 @@
 import chex
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -152,3 +153,14 @@ def test_an_nnx_heads_mask_is_exactly_that_head():
         sj.attention_head(layer, "", 2)
     with pytest.raises(ValueError, match="no Flax attention layer"):
         sj.attention_head(Network(), "", 0)
+
+
+def test_equinox_state_is_no_weight_wherever_it_lies():
+    def make():
+        norm = eqx.nn.BatchNorm(3, "batch", mode="batch")
+        return eqx.nn.inference_mode(eqx.nn.Sequential([eqx.nn.Linear(3, 3, key=KEY), norm]))
+
+    model, state = eqx.nn.make_with_state(make)()
+    for params in (eqx.Partial(model, state=state), (model, state), {"a": [state, model]}, make()):
+        moving = [name.partition("layers/")[2] for name in select_weights(None, params)]
+        assert moving == ["0/weight", "0/bias", "1/weight", "1/bias"]

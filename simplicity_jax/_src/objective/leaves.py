@@ -37,6 +37,11 @@ def trainable_leaves(params: Any) -> dict[str, Leaf]:
     beside_params = {
         leaf.path[: leaf.path.index("params")] for leaf in leaves.values() if "params" in leaf.path
     }
+    states = {
+        _plain(keys)
+        for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_equinox_state)
+        if _is_equinox_state(node)
+    }
     trainable = {}
     for name, leaf in leaves.items():
         path, value = leaf.path, leaf.value
@@ -48,7 +53,10 @@ def trainable_leaves(params: Any) -> dict[str, Leaf]:
             if owner is not None and _is_traced_number(value):
                 why = "a module's Python number, which jax.jit has made an array"
                 leaf = leaf._replace(doubt=(path[-1], why))
-        if any(key in _LINEN_STATE and path[:i] in beside_params for i, key in enumerate(path)):
+        if any(
+            path[:i] in states or (key in _LINEN_STATE and path[:i] in beside_params)
+            for i, key in enumerate(path)
+        ):
             is_weight = False
         elif linen and path[0] != "params":
             leaf = leaf._replace(doubt=(path[0], "a linen collection of state, beside 'params'"))
@@ -106,6 +114,12 @@ def _is_module(node: Any) -> bool:
     from_equinox = any(kind.__module__.startswith("equinox") for kind in type(node).__mro__)
     callable_tree = callable(node) and jax.tree_util.is_tree_node(type(node)) and not _is_box(node)
     return isinstance(node, nnx.Module) or from_equinox or callable_tree
+
+
+def _is_equinox_state(node: Any) -> bool:
+    """A `State`, or the `StateIndex` in which a layer keeps its first one."""
+    kind = type(node)
+    return kind.__module__.startswith("equinox") and kind.__name__ in ("State", "StateIndex")
 
 
 def _is_traced_number(value: Any) -> bool:
