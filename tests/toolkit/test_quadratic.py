@@ -64,6 +64,12 @@ def test_a_saddle_is_named():
     assert found.unstable == pytest.approx(5, rel=0.25)
 
 
+@pytest.mark.parametrize("curvature", [-50.0, -0.099])
+def test_one_unstable_direction_is_enough(curvature):
+    with pytest.warns(RuntimeWarning, match="curves downwards"):
+        assert not measure(np.where(np.arange(SIZE) < 1, curvature, 1)).ok
+
+
 def test_rounding_is_named_and_float64_removes_it():
     eigenvalues = np.where(np.arange(SIZE) < 3, 1e8, 1)
     with pytest.warns(RuntimeWarning, match="float64"):

@@ -29,7 +29,7 @@ class QuadraticResult(struct.PyTreeNode):
       truncation: half the gap between the two rules.
       rounding: how far rounding in the products could move the value.
       unstable: half the number of directions whose negative curvature is over gamma / 2 nbeta.
-      ok: whether each of those three is within 3% of the value.
+      ok: whether `truncation` and `rounding` are within 3% of the value, and `unstable` is 0.
     """
 
     llc: Scalar
@@ -48,7 +48,7 @@ class QuadraticResult(struct.PyTreeNode):
                 "The curvatures differ by more than the floats resolve. Centre and scale the "
                 "inputs, or set jax_enable_x64 and pass params and data in float64."
             )
-        if np.any(self.unstable > _TOLERANCE * abs(self.llc)):
+        if np.any(self.unstable > 0):
             raise RuntimeError("The loss curves downwards. Train longer, or raise localization.")
         if not np.isfinite(self.llc).all():
             raise RuntimeError("The Hessian of loss_fn is not finite at params.")
@@ -72,7 +72,8 @@ def quadratic_llc(
 
     It is the LLC of a quadratic loss, and of any loss where gamma keeps the chains close. Slight
     negative curvature lowers it, as it lowers the LLC. Towards -gamma / nbeta the formula has a
-    pole, so a direction past half of that counts as -1/2, and goes into `unstable`.
+    pole, so one direction past half of that can outweigh all others. It counts as -1/2, goes into
+    `unstable`, and the result is not `ok`.
 
     Args:
       key, loss_fn, params, localization, nbeta, mask: as for `estimate_llc`.
@@ -138,5 +139,5 @@ def _summarize(probes: Float[Array, "probe 4"]) -> QuadraticResult:
     gauss, radau, rounding, unstable = probes.mean(0)
     llc, truncation = (gauss + radau) / 2, jnp.abs(gauss - radau) / 2
     stderr = jnp.hypot(probes[:, :2].mean(1).std(ddof=1) / len(probes) ** 0.5, truncation)
-    ok = jnp.stack([truncation, rounding, unstable]).max() <= _TOLERANCE * jnp.abs(llc)
+    ok = (jnp.maximum(truncation, rounding) <= _TOLERANCE * jnp.abs(llc)) & (unstable == 0)
     return QuadraticResult(llc, stderr, truncation, rounding, unstable, ok)
