@@ -251,13 +251,33 @@ def test_non_finite_outputs_warn_and_are_not_ok():
         result.check()
 
 
-def test_warnings_on_a_cut_spectrum_and_on_rounded_outputs():
+def test_warnings_on_a_cut_spectrum():
     with warnings.catch_warnings(action="error"):
         assert measure(lambda _, x: jax.nn.relu(x), (), ENDS).tail_share < 0.2
     with pytest.warns(RuntimeWarning, match="Raise max_degree"):
-        measure(network, WEIGHTS * 300, DATA)
-    with pytest.warns(RuntimeWarning, match="bfloat16"):
-        measure(lambda _, x: x.astype(jnp.bfloat16), (), ENDS)
+        assert measure(network, WEIGHTS * 300, DATA).ok
+
+
+def dense(weights, x):
+    """In bfloat16 if `narrow`, with float32 outputs either way."""
+    variables, narrow = {"params": {"kernel": weights["kernel"]}}, weights["narrow"]
+    rounded = nn.Dense(6, use_bias=False, dtype=jnp.bfloat16).apply(variables, x)
+    return jnp.where(narrow, rounded.astype(jnp.float32), x @ weights["kernel"])
+
+
+@pytest.mark.parametrize("options", [{}, {"normalize": True, "pca": 1, "basis": "legendre"}])
+def test_rounding_inside_the_network_is_measured(options):
+    def run(narrow):
+        weights = {"kernel": WEIGHTS, "narrow": np.array(narrow)}
+        return effective_degree(KEY, dense, weights, DATA, num_paths=20, **options)
+
+    exact = run(False).check()
+    with pytest.warns(RuntimeWarning, match="Rounding errors"):
+        rounded = run(True)
+    with pytest.raises(RuntimeError, match="bfloat16"):
+        rounded.check()
+    assert rounded.rounding == pytest.approx(float(rounded.ed - exact.ed), rel=0.6)
+    assert exact.rounding < 1e-3 * exact.ed
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from simplicity_jax._src.core.checks import widen
 from simplicity_jax._src.core.devices import Placement
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import Network, Rows, take_rows
+from simplicity_jax._src.degree.rounding import degree_of_rounding
 
 _EXAMPLE_OUTPUTS = 4
 _PROGRESS_DELAY_SECONDS = 3
@@ -23,11 +24,12 @@ _PROGRESS_DELAY_SECONDS = 3
 class Paths(NamedTuple):
     first: Int[Array | np.ndarray, " *path"]  # row numbers
     second: Int[Array | np.ndarray, " *path"]
-    nodes: Float[Array | np.ndarray, "*path node"]
+    nodes: Float[Array | np.ndarray, "*path node"]  # those of the fit, and then the window
 
 
 class Fitted(NamedTuple):
     degrees: Float[Array, " *path"]
+    roundings: Float[Array, " *path"]
     spectra: Float[Array, "*path degree"]
     example_outputs: Float[Array, "... node output"]  # of each batch's first path
     example_coefficients: Float[Array, "... degree output"]
@@ -141,18 +143,23 @@ def _fit_batches(
     slices: list[Float[Array, "lane path _ output"]],
 ) -> Fitted:
     def fit_batch(fit: Fit, batch: tuple[Array, Array]) -> Fitted:
-        fits = jax.vmap(fit)(*batch)
+        nodes, outputs = (x[:, : fit.num_nodes] for x in batch)
+        fits, windows = jax.vmap(fit)(nodes, outputs), batch[1][:, fit.num_nodes :]
+        roundings = jax.vmap(functools.partial(degree_of_rounding, fit))(fits, outputs, windows)
         values, coefficients = fits.values[0], fits.coefficients[0]
         _, shown = jax.lax.top_k(jnp.ptp(values, axis=0), min(_EXAMPLE_OUTPUTS, values.shape[1]))
-        return Fitted(fits.degree, fits.spectrum, values[:, shown], coefficients[:, shown])
+        return Fitted(
+            fits.degree, roundings, fits.spectrum, values[:, shown], coefficients[:, shown]
+        )
 
-    outputs = jnp.concatenate(slices, axis=2)[:, :, : fit.num_nodes]
+    outputs = jnp.concatenate(slices, axis=2)[:, :, : nodes.shape[2]]
     return placement.gather(placement.spread(fit_batch)(fit, (nodes, outputs)))
 
 
 def _in_path_order(rounds: Fitted, num_paths: int) -> Fitted:
     return Fitted(
         rounds.degrees.reshape(-1)[:num_paths],
+        rounds.roundings.reshape(-1)[:num_paths],
         rounds.spectra.reshape(-1, rounds.spectra.shape[-1])[:num_paths],
         rounds.example_outputs[0, 0],
         rounds.example_coefficients[0, 0],

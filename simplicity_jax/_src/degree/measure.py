@@ -29,7 +29,8 @@ from simplicity_jax._src.degree.paths import (
     draw_partners,
     take_rows,
 )
-from simplicity_jax._src.degree.result import NOT_FINITE, ROWS_INTERACT, EDResult
+from simplicity_jax._src.degree.result import ROUNDING_SHARE, ROWS_INTERACT, EDResult, failure
+from simplicity_jax._src.degree.rounding import WINDOW, draw_window
 from simplicity_jax._src.objective.cost import count as count_cost
 
 _DEFAULT_PATHS = 400
@@ -124,11 +125,12 @@ def effective_degree(
         ends = take_rows(sources[0], np.array([0])), take_rows(sources[1], np.array([count - 1]))
         probe = _probe(placement, network, placement.put(ends))
         batch_size = batch_size or probe.batch_size
-        layout = Layout.plan(num_paths, fit.num_nodes, batch_size, placement.num_lanes)
+        points = fit.num_nodes + WINDOW
+        layout = Layout.plan(num_paths, points, batch_size, placement.num_lanes)
         direct = not is_traced(paths, probe)
         if direct and probe.rows_interact:
             raise ValueError(ROWS_INTERACT)
-        if direct and placement.mesh is None and num_paths * fit.num_nodes <= probe.quick_points:
+        if direct and placement.mesh is None and num_paths * points <= probe.quick_points:
             first, second = jax.device_get(paths[:2])
             ends = take_rows(sources[0], first), take_rows(sources[1], second)
             rows = np.arange(num_paths, dtype=np.int32)
@@ -148,7 +150,7 @@ def effective_degree(
     }
     rows_interact = False if direct else probe.rows_interact
     result = _summarize(fitted, paths.nodes, rows_interact, FrozenDict(settings))
-    if direct and (concern := _concern(result, probe.output_dtype)):
+    if direct and (concern := _concern(result)):
         warnings.warn(concern, RuntimeWarning, stacklevel=3)
     return result
 
@@ -157,10 +159,12 @@ def effective_degree(
 def _draw_paths(key: PRNGKeyArray, fit: Fit, num_paths: int, count: int, paired: bool) -> Paths:
     def draw(index: Array) -> Paths:
         first_key, second_key, node_key = jax.random.split(jax.random.fold_in(key, index), 3)
+        window = draw_window(jax.random.fold_in(node_key, 1), fit.max_degree)
+        nodes = jnp.concatenate([fit.draw_nodes(node_key), window])
         if paired:
-            return Paths(index % count, index % count, fit.draw_nodes(node_key))
+            return Paths(index % count, index % count, nodes)
         first = jax.random.randint(first_key, (), 0, count)
-        return Paths(first, draw_partners(second_key, first, count), fit.draw_nodes(node_key))
+        return Paths(first, draw_partners(second_key, first, count), nodes)
 
     return jax.vmap(draw)(jnp.arange(num_paths))
 
@@ -169,7 +173,6 @@ class _Probe(struct.PyTreeNode):
     rows_interact: Bool[Array, ""]
     batch_size: int = struct.field(pytree_node=False)
     quick_points: int = struct.field(pytree_node=False)  # too few for the host to be worth a visit
-    output_dtype: np.dtype = struct.field(pytree_node=False)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -190,7 +193,7 @@ def _probe(placement: Placement, network: Network, ends: tuple[Rows, Rows]) -> _
     cost = count_cost(jax.make_jaxpr(network.outputs)(jax.tree.map(lambda x: x[0], batches)).jaxpr)
     slow = habits(placement.device, "conv_general_dilated" in cost.primitives, 0).loops_are_slow
     quick_points = 0 if slow else _QUICK_PRODUCTS // max(cost.products // 3, 64 * values)
-    return _Probe(placement.gather(rows_interact), batch_size, quick_points, outputs.dtype)
+    return _Probe(placement.gather(rows_interact), batch_size, quick_points)
 
 
 @functools.partial(jax.jit, static_argnames="settings")
@@ -204,28 +207,27 @@ def _summarize(
     spectrum = fitted.spectra.mean(axis=0)
     by_degree = spectrum * jnp.arange(len(spectrum))
     tail = by_degree[-math.ceil(settings["max_degree"] / 4) :].sum()
+    # Rounding is in most windows, and a true jump of the network in few.
+    # Dropout is noise too, but has another remedy.
+    rounding = jnp.where(rows_interact, jnp.nan, jnp.nanmedian(fitted.roundings))
     return EDResult(
         ed=ed,
         stderr=fitted.degrees.std(ddof=1) / math.sqrt(len(fitted.degrees)),
         per_path=fitted.degrees,
         spectrum=spectrum,
         tail_share=tail / jnp.where(ed == 0, 1, ed),
-        ok=jnp.isfinite(ed) & jnp.logical_not(rows_interact),
-        example_nodes=nodes[0],
+        ok=jnp.isfinite(ed) & (rounding <= ROUNDING_SHARE * ed),
+        example_nodes=nodes[0, : settings["num_nodes"]],
         example_outputs=fitted.example_outputs,
         example_coefficients=fitted.example_coefficients,
         settings=settings,
+        rounding=rounding,
     )
 
 
-def _concern(result: EDResult, output_dtype: np.dtype) -> str | None:
+def _concern(result: EDResult) -> str | None:
     if not result.ok:
-        return NOT_FINITE
-    if output_dtype.itemsize < 4:
-        return (
-            f"apply_fn returns {output_dtype}, whose rounding errors inflate the effective "
-            "degree. Build the model with dtype=float32 to measure it."
-        )
+        return failure(result)
     if result.tail_share > _LARGE_TAIL_SHARE:
         return (
             f"The top quarter of the degrees carries {float(result.tail_share):.0%} of the "

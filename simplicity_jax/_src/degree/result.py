@@ -10,7 +10,12 @@ from jaxtyping import Array, Bool, Float
 
 from simplicity_jax._src.core.reporting import flat_metrics
 
-NOT_FINITE = (
+ROUNDING_SHARE = 0.01  # of the degree. The true error is often twice the measured one
+_ROUNDED = (
+    "Rounding errors inside apply_fn inflate the effective degree. Build the model with a wider "
+    "dtype: float32 in place of bfloat16 or float16, and float64 in place of float32."
+)
+_NOT_FINITE = (
     "apply_fn returned NaN or infinity on some paths (see per_path). Check params and inputs, "
     "and that the model is defined between two examples."
 )
@@ -31,11 +36,13 @@ class EDResult(struct.PyTreeNode):
       spectrum: Mean |c_k| for k = 0..max_degree, normalised if the degree is, so that
         `ed` is the sum of k * spectrum[k].
       tail_share: The part of `ed` that the top quarter of the degrees carries.
-      ok: Whether every path was finite and the model treated its inputs independently.
+      ok: Whether every path was finite, the model treated its inputs independently, and `rounding`
+        is within 1% of `ed`.
       example_nodes: The positions a of the first path's nodes.
       example_outputs: What was fitted there, for the (up to four) outputs that vary most.
       example_coefficients: Their coefficients in `settings["basis"]`, as polynomials of 2a - 1.
       settings: The arguments that the value depends on.
+      rounding: About how much the network's rounding errors add to a typical path's degree.
     """
 
     ed: Float[Array, ""]
@@ -48,11 +55,12 @@ class EDResult(struct.PyTreeNode):
     example_outputs: Float[Array, "node output"]
     example_coefficients: Float[Array, "degree output"]
     settings: FrozenDict[str, Any] = struct.field(pytree_node=False)
+    rounding: Float[Array, ""] | float = np.nan  # older files have none
 
     def check(self) -> "EDResult":
         """Raise `RuntimeError` with the cause unless `ok`. Call it outside `jit`."""
         if not np.all(self.ok):
-            raise RuntimeError(ROWS_INTERACT if np.isfinite(self.ed).all() else NOT_FINITE)
+            raise RuntimeError(failure(self))
         return self
 
     def metrics(self, prefix: str = "ed/") -> dict[str, float]:
@@ -70,3 +78,10 @@ class EDResult(struct.PyTreeNode):
             for value, style in ((self.ed, "{:.4g}"), (self.stderr, "{:.2g}"))
         )
         return f"EDResult(ed={ed} +/- {stderr}, ok={np.asarray(self.ok)}, {settings})"
+
+
+def failure(result: EDResult) -> str:
+    """Why a result is not ok."""
+    if not np.isfinite(result.ed).all():
+        return _NOT_FINITE
+    return _ROUNDED if np.any(result.rounding > ROUNDING_SHARE * result.ed) else ROWS_INTERACT
