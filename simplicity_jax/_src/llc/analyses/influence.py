@@ -2,18 +2,21 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from simplicity_jax._src.core.checks import check_size, widen
 from simplicity_jax._src.llc.judging.result import LLCResult
 
 if TYPE_CHECKING:
     import xarray
+
+_DRAWS = ("chain", "draw")
 
 
 def influence(
@@ -27,10 +30,12 @@ def influence(
     Args:
       losses: (chain, draw, i), such as the recorded loss of each training example.
       queries: (chain, draw, j). Both may have further axes, such as tokens; they are kept.
+        In xarray's arrays, "chain" and "draw" may stand anywhere.
       correlation: divide by both standard deviations. A constant then has influence 0.
 
     Returns:
-      (i, j). A negative entry means that more weight on example i lowers query j.
+      (i, j). A negative entry means that more weight on example i lowers query j. A loss or
+      query that is NaN in every draw, as at padding, makes only its own entries NaN.
 
     Example:
       >>> draws = jnp.array([[[1.0], [2.0], [3.0]]])
@@ -39,6 +44,7 @@ def influence(
 
     Reference: Kreer et al., arXiv 2509.26544.
     """
+    _check_labels(losses, queries, _DRAWS)
     first, second = _as_array(losses), _as_array(queries)
     if min(first.ndim, second.ndim) < 2 or first.shape[:2] != second.shape[:2]:
         raise ValueError(
@@ -90,8 +96,7 @@ def susceptibility(
     Reference: Baker et al., arXiv 2504.18274, in the form that devinterp computes.
     """
 
-    def draws(run: Any) -> tuple[Array, Array]:
-        """L, with axes for the probes, and L - l_x."""
+    def observed(run: Any) -> tuple[Any, Any]:
         found = run.observables if isinstance(run, LLCResult) else run
         if not {loss, probes} <= set(found) or found[loss].ndim != 2:
             raise ValueError(
@@ -100,23 +105,52 @@ def susceptibility(
             )
         if not getattr(run, "attrs", {}).get("complete", True):
             raise ValueError("The run that writes this store has not finished. Resume it.")
-        mean, each = _as_array(found[loss]), _as_array(found[probes])
+        return found[loss], found[probes]
+
+    def draws(mean: Any, each: Any) -> tuple[Array, Array]:
+        """L, with axes for the probes, and L - l_x."""
+        mean, each = _as_array(mean), _as_array(each, axes)
         mean = mean.reshape(*mean.shape, *[1] * (each.ndim - 2))
         return mean, mean - each
 
-    (mean, gap), (_, full_gap) = draws(component), draws(full)
+    part, whole = observed(component), observed(full)
+    axes = [name for name in getattr(part[1], "dims", ()) if name not in _DRAWS]
+    _check_labels(part[1], whole[1], axes)
+    (mean, gap), (_, full_gap) = draws(*part), draws(*whole)
+    if gap.shape[2:] != full_gap.shape[2:]:
+        raise ValueError(
+            f"Both runs need the same probes; got {gap.shape[2:]} and {full_gap.shape[2:]}."
+        )
     if baseline is None:
         baseline = component.loss if isinstance(component, LLCResult) else component.baseline
     centred = gap - _mean(full_gap, _finite_chains(full_gap))
     return _mean((mean - baseline) * centred, _finite_chains(gap))
 
 
-def _as_array(x: Any) -> Array:
-    return jnp.asarray(np.asarray(x) if hasattr(x, "dims") else x)  # xarray reads lazily
+def _as_array(x: Any, further: Sequence[str] = ()) -> Array:
+    """With named axes in the order chain, draw, `further`, and the rest as they stand."""
+    if not hasattr(x, "dims"):
+        return jnp.asarray(x)
+    if missing := [name for name in (*_DRAWS, *further) if name not in x.dims]:
+        raise ValueError(
+            f"An array with the axes {x.dims} has none named {missing[0]!r}. Rename an axis, or "
+            "select with a list, which keeps it."
+        )
+    return jnp.asarray(np.asarray(x.transpose(*_DRAWS, *further, ...)))  # xarray reads lazily
 
 
-def _finite_chains(x: Array) -> Array:
-    return jnp.isfinite(x).reshape(len(x), -1).all(1)
+def _check_labels(first: Any, second: Any, axes: Sequence[str]) -> None:
+    """Entries along these axes are paired by position."""
+    one, other = getattr(first, "indexes", {}), getattr(second, "indexes", {})
+    for name in axes:
+        if name in one and name in other and not one[name].equals(other[name]):
+            raise ValueError(f"The two arrays' labels along {name!r} differ. Select the same ones.")
+
+
+def _finite_chains(x: Float[Array, "chain draw ..."]) -> Bool[Array, " chain"]:
+    finite = jnp.isfinite(x)
+    padding = ~finite.any((0, 1))
+    return (finite.all(1) | padding).reshape(len(x), -1).all(1)
 
 
 def _mean(x: Array, kept: Array) -> Array:
