@@ -15,7 +15,7 @@ from simplicity_jax._src.objective.leaves import as_tree, named_leaves, trainabl
 
 Weights = dict[str, Float[Array, "..."]]
 
-_TRAINING_MODE = (
+TRAINING_MODE = (
     "The model ran in training mode: it drew random numbers or updated its batch statistics. "
     "Call it in evaluation mode (train=False, deterministic=True, use_running_average=True)."
 )
@@ -47,7 +47,7 @@ class Model(struct.PyTreeNode):
             if depends(lambda k: self._run(fn, self.fixed | weights | k, args)[0], keys) or (
                 depends(lambda x: self._run(fn, self.fixed | x[0], x[1])[1], (weights, args))
             ):
-                raise ValueError(_TRAINING_MODE)
+                raise ValueError(TRAINING_MODE)
         return output
 
     def _run(
@@ -68,7 +68,7 @@ class Model(struct.PyTreeNode):
         try:
             output = fn(params, *args)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
-            raise ValueError(_TRAINING_MODE) from error
+            raise ValueError(TRAINING_MODE) from error
         statistics = jax.tree.leaves([node for node in state if isinstance(node, nnx.BatchStat)])
         pairs = zip(before, jax.tree.leaves(state), strict=True)
         return output, statistics, any(old is not new for old, new in pairs)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from simplicity_jax._src.core.checks import check_callable, count_examples
 from simplicity_jax._src.llc.estimator import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.objective.model import TRAINING_MODE, depends
 
 Site = dict[str, Any]
 
@@ -33,47 +35,58 @@ def numpyro_llc(
       model: it observes each example along the first axis. It either takes a batch of any size,
         or subsamples its data in a plate, whose `subsample_size` gives way to `batch_size`.
       point: a value for every latent site, such as a maximum-likelihood estimate. That of a
-        `flax_module` is its tree of weights, under "name$params".
+        `flax_module` is its tree of weights, under "name$params". Its batch statistics go
+        under "name$state", as in SVI's `mutable_state`, and are held fixed.
       data: the model's arguments, as a tuple, or its keyword arguments, as a dict.
     """
     from numpyro.distributions import biject_to  # slow to import
 
     check_callable("model", model, "that calls numpyro.sample")
     n, plates = count_examples("data", data), []
-    values = {
-        name: jax.tree.map(lambda x: jnp.asarray(x, float), value)
-        if isinstance(value, Mapping)
-        else jnp.asarray(value, float)
-        for name, value in point.items()
-    }
+    held: set[str] = set()  # the mutable sites
+
+    def value(name: str) -> PyTree:
+        given = point[name]
+        if isinstance(given, Mapping):
+            return jax.tree.map(lambda x: jnp.asarray(x, float), given)
+        return jnp.asarray(given, float)
 
     def look(site: Site) -> Any:
         if site["type"] == "plate" and site["args"][1] is not None:
             if site["args"][0] != n:
                 raise ValueError(f"The plate {site['name']!r} must subsample all {n} examples.")
             plates.append(site["name"])
-        return values.get(site["name"])
+        if site["type"] == "mutable":
+            held.add(site["name"])
+            return _state_at(site, point)
+        return value(site["name"]) if site["name"] in point else None
+
+    def states(inputs: PyTree) -> list[PyTree]:
+        return [site["value"] for name, site in _trace(model, inputs, look).items() if name in held]
 
     def unconstrain() -> dict[str, PyTree]:
         # Compiled, so that these stand-ins for the data are never made.
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x)), data)
         sites = _trace(model, blank, look).items()
         latent = {k: s for k, s in sites if _is_latent(s) and jax.tree.leaves(s["value"])}
-        if set(latent) != set(values):
+        if set(latent) != set(point) - held:
             raise ValueError(
-                f"point must give exactly the sites {sorted(latent)}; got {sorted(values)}."
+                f"point must give exactly the sites {sorted(latent)}; got {sorted(point)}."
             )
+        if held and depends(states, blank):
+            raise ValueError(TRAINING_MODE)
         for name, site in latent.items():
             if any(frame.name in plates for frame in site["cond_indep_stack"]):
                 raise ValueError(f"The site {name!r} is latent for each example. Sum it out.")
-        return {name: biject_to(_support(s)).inv(values[name]) for name, s in latent.items()}
+        return {name: biject_to(_support(s)).inv(value(name)) for name, s in latent.items()}
 
     free = jax.jit(unconstrain)()
-    loss = _NegativeLogLikelihood(model, tuple(plates))
+    state = {name: jax.tree.map(jnp.asarray, point[name]) for name in held & point.keys()}
+    loss = _NegativeLogLikelihood(model, tuple(dict.fromkeys(plates)))
     if plates:
-        loss_at_rows = jax.tree_util.Partial(loss, jax.tree.map(jnp.asarray, data))
+        loss_at_rows = jax.tree_util.Partial(loss, jax.tree.map(jnp.asarray, data), state)
         return estimate_llc(key, loss_at_rows, free, np.arange(n), **options)
-    return estimate_llc(key, jax.tree_util.Partial(loss, None), free, data, **options)
+    return estimate_llc(key, jax.tree_util.Partial(loss, None, state), free, data, **options)
 
 
 @dataclasses.dataclass(frozen=True)  # equal for equal models, so that it compiles once
@@ -81,7 +94,9 @@ class _NegativeLogLikelihood:
     model: Callable[..., Any]
     plates: tuple[str, ...]  # those that subsample. The model then gets all the data, and rows
 
-    def __call__(self, data: PyTree, free: dict[str, PyTree], batch: PyTree) -> Float[Array, " b"]:
+    def __call__(
+        self, data: PyTree, state: dict[str, PyTree], free: dict[str, PyTree], batch: PyTree
+    ) -> Float[Array, " b"]:
         from numpyro.distributions import biject_to
 
         size, terms = count_examples("data", batch), []
@@ -90,6 +105,8 @@ class _NegativeLogLikelihood:
             if site["type"] == "plate" and site["name"] in self.plates:
                 site["args"] = (site["args"][0], size)
                 return batch
+            if site["type"] == "mutable":
+                return _state_at(site, state | free)
             known = _is_latent(site) and site["name"] in free
             return biject_to(_support(site))(free[site["name"]]) if known else None
 
@@ -119,6 +136,22 @@ def _trace(
     if isinstance(batch, Mapping):
         return dict(fixed.get_trace(**batch))
     return dict(fixed.get_trace(*(batch if isinstance(batch, tuple | list) else (batch,))))
+
+
+def _state_at(site: Site, point: Mapping[str, PyTree]) -> PyTree:
+    """What to substitute at a mutable site."""
+    name = site["name"]
+    if name not in point:
+        if site["value"] is None:
+            raise ValueError(f"point needs {name!r} too: the batch statistics after training.")
+        return None
+    state = flax.core.unfreeze(point[name])
+    if name.endswith("$state") and name.removesuffix("$state") + "$params" not in point:
+        # random_flax_module has no weights here, so it makes a fresh state, and keeps that dict.
+        if site["value"] is not None:
+            site["value"].update(state)
+        return None
+    return state
 
 
 def _is_latent(site: Site) -> bool:
