@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from huggingface_hub import errors
 from problems import KEY
 from safetensors.numpy import load_file, save_file
 
@@ -83,6 +84,35 @@ def test_a_name_and_revision_go_to_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     tiny.write(tmp_path / "lab/model/step8", "neox")
     assert "gpt_neox, 2 layers of 2 heads" in repr(sj.lm.load("lab/model", revision="step8"))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError("Consistency check failed"), "model.safetensors from lab/model broke off"),
+        (RuntimeError("peer closed connection"), "broke off.*peer closed"),
+        (errors.LocalEntryNotFoundError("no route"), "could not be reached"),
+    ],
+)
+def test_a_download_that_breaks_off_says_so(error, message, tmp_path, monkeypatch):
+    def download(name, file, revision):
+        if file == "config.json":
+            return tiny.write(tmp_path) / file
+        raise error if file == "model.safetensors" else errors.EntryNotFoundError(file)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(ConnectionError, match=message):
+        sj.lm.load("lab/model")
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
+    def rename(arrays):
+        return {"lm_head.weight" if "wte" in name else name: x for name, x in arrays.items()}
+
+    model = sj.lm.load(tiny.write(tmp_path, change=rename))
+    losses = sj.lm.token_losses(model, tiny.TOKENS)
+    np.testing.assert_allclose(losses, RECORDED["gpt2"]["losses"], atol=1e-4)
+    assert model.unembedding is None
 
 
 @pytest.mark.parametrize("case", ["gpt2", "llama"])

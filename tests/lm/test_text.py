@@ -3,9 +3,10 @@ import json
 import numpy as np
 import pytest
 import tiny
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import simplicity_jax as sj
+from simplicity_jax._src.lm import tokenizing
 
 LINES = ["Grüße, $x$", "two\u2028halves", "", "and the end."]
 
@@ -37,6 +38,88 @@ def test_each_json_line_is_a_document_in_any_form(read):
         np.testing.assert_array_equal(read("a.jsonl", content.encode("utf-8-sig"), 16), expected)
 
 
+@pytest.mark.parametrize("name", ["a.jsonlines", "a.JL", "a.json", "list.json"])
+def test_json_under_its_other_names(read, name):
+    records = [{"text": line} for line in LINES]
+    lines = "\n".join(map(json.dumps, records))
+    content = json.dumps(records, indent=2) if name == "list.json" else lines
+    np.testing.assert_array_equal(read(name, content.encode("utf-8-sig")), read("a.jsonl", lines))
+
+
+RIGHT, LEFT, NO = [5, 0, 7, 0, 0], [0, 0, 5, 0, 7], -100
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"input_ids": RIGHT, "attention_mask": [1, 1, 1, 0, 0], "labels": 1},
+        {"input_ids": LEFT, "attention_mask": [0, 0, 1, 1, 1], "labels": LEFT},
+        {"input_ids": LEFT, "attention_mask": [0, 0, 1, 1, 1], "labels": [NO, NO, NO, 0, 7]},
+        {"input_ids": RIGHT, "labels": [5, 0, 7, NO, NO], "text": "other"},
+        {"input_ids": RIGHT, "labels": [NO, 0, 7, NO, NO], "text": None},
+        {"input_ids": LEFT, "labels": [NO, NO, 5, 0, 7]},
+        {"input_ids": [RIGHT, LEFT], "attention_mask": [[1, 1, 1, 0, 0], [0] * 5]},
+    ],
+)
+def test_a_records_own_padding_is_not_scored(read, record):
+    assert read("a.jsonl", json.dumps(record), length=4).tolist() == [[5, 0, 7, -1]]
+
+
+def test_one_sentence_is_enough_for_a_probe(read):
+    assert read("a.txt", "Short.").tolist() == [[*read.tokenizer.encode("Short.").ids, -1, -1]]
+
+
+WORDS = np.random.default_rng(0).choice(["the", "there", "Grüße", "😀", "12", "\n", " ", " "], 9000)
+PROSE = "".join(WORDS)
+
+
+def trained(kind):
+    model, trainer = (models.BPE(), trainers.BpeTrainer)
+    if kind == "wordpiece":
+        model, trainer = models.WordPiece(unk_token="<s>"), trainers.WordPieceTrainer
+    tokenizer = Tokenizer(model)
+    if kind == "sentencepiece":  # the whole text is one word
+        steps = [normalizers.Prepend("_"), normalizers.Replace(" ", "_")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        split = pre_tokenizers.ByteLevel if kind == "bytes" else pre_tokenizers.Whitespace
+        tokenizer.pre_tokenizer = split()
+    options = {"vocab_size": 90, "special_tokens": ["<s>"], "show_progress": False}
+    tokenizer.train_from_iterator(PROSE.split("\n"), trainer(**options))
+    template = {"single": "<s> $A <s>", "special_tokens": [("<s>", 0)]}
+    tokenizer.post_processor = processors.TemplateProcessing(**template)
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "wordpiece"])
+def test_windows_give_the_tokens_of_the_whole_text(read, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizing, "_WINDOW", 1001)
+    monkeypatch.setattr(tokenizing, "_OVERLAP", 256)
+    (tokenizer := trained(kind)).save(str(tmp_path / "tokenizer.json"))
+    text = PROSE + " " * 1500 + PROSE + "12" * 1500 + PROSE
+    found, whole = read("a.txt", text, length=2**16)[0], tokenizer.encode(text).ids
+    assert found[found >= 0].tolist() == whole
+
+
+def test_a_long_text_is_never_encoded_whole(read):
+    lengths = []
+
+    class Spy:
+        def encode(self, text):
+            lengths.append(len(text))
+            return read.tokenizer.encode(text)
+
+    assert len(tokenizing.tokenize(Spy(), "word " * 2**15)) == 5 * 2**15 and max(lengths) < 70_000
+
+
+def test_a_tokenizers_dropout_is_turned_off(read, tmp_path):
+    tokenizer = trained("bytes")
+    expected = tokenizer.encode(PROSE).ids
+    tokenizer.model.dropout = 0.3
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert read("a.txt", PROSE, length=len(expected)).tolist() == [expected]
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int64])
 def test_arrays_of_tokens(dtype, tmp_path):
     np.save(tmp_path / "tokens.npy", tokens := np.arange(12, dtype=dtype).reshape(2, 6))
@@ -50,12 +133,20 @@ def test_arrays_of_tokens(dtype, tmp_path):
     [
         ("a.txt", "", "a.txt is empty"),
         ("a.txt", " \n" * 20, "a.txt is empty"),
-        ("a.txt", "short", "too short: its 5 tokens"),
+        ("a.txt", "s", "no two tokens"),
+        ("a.txt", '{"id": 1, "text": "one"}', "End its name in .jsonl"),
+        ("a.CSV", "text\none two", "a table, and .csv is not read"),
+        ("a.jsonl.gz", b"\x1f\x8b", "Unpack"),
+        ("a.json", '[\n"one",\n"two]', "not valid JSON.*line 3"),
+        ("a.json", '[{"text": "one"}, {"text": null}]', "Record 2 of"),
+        ("a.jsonl", '{"input_ids": [1, 2], "attention_mask": [1]}', "attention_mask"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "neither"),
+        ("a.jsonl", '{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}', "prompt"),
         ("a.txt", "long enough text".encode("utf-16"), "not UTF-8"),
         ("a.txt", "long enough text".encode("utf-16-le"), "not UTF-8"),
         ("a.jsonl", '"one"\n{"body": "two"}', "Line 2 of .*a.jsonl"),
         ("a.jsonl", '"one"\n\n"two', "Line 3 of"),
-        ("a.jsonl", '{"text": null}', "Line 1 of .* must hold integer"),
+        ("a.jsonl", '"one"\n{"text": null}', 'Line 2 of .* got {"text": null}'),
         ("a.jsonl", "[1, -100]", "-1 for padding"),
         ("a.npy", "text", "not an array"),
     ],

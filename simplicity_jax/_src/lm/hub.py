@@ -20,20 +20,29 @@ def optional(name: str) -> ModuleType:
 
 
 def fetch(source: Source, revision: str | None, name: str) -> pathlib.Path:
-    """Raises `FileNotFoundError` where the model has no such file."""
+    """Raises `FileNotFoundError` where the model has no such file, and else `ConnectionError`."""
     if (folder := pathlib.Path(source).expanduser()).is_dir():
         if revision is not None:
             raise ValueError(f"revision applies to a name on the hub, and {source} is a folder.")
         if not (folder / name).is_file():
             raise FileNotFoundError(f"The folder {source} holds no {name}.")
         return folder / name
-    hub = optional("huggingface_hub")
+    hub, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")
+    where = f"{source}" + (f" at revision {revision}" if revision else "")
+    absent = errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError
     try:
         return pathlib.Path(hub.hf_hub_download(str(source), name, revision=revision))
-    except (hub.errors.HFValidationError, hub.errors.EntryNotFoundError, OSError) as error:
-        where = f"{source}" + (f" at revision {revision}" if revision else "")
+    except errors.LocalEntryNotFoundError as error:
+        raise ConnectionError(
+            f"{where} is no folder, and the hub could not be reached for its {name}: {error}"
+        ) from error
+    except (*absent, errors.EntryNotFoundError) as error:
         raise FileNotFoundError(
             f"{where} is no folder, and the hub did not give its {name}: {error}"
+        ) from error
+    except Exception as error:  # the hub passes on those of whichever client it downloads with
+        raise ConnectionError(
+            f"The download of {name} from {where} broke off: {error!r}. Try again."
         ) from error
 
 
@@ -52,4 +61,6 @@ def load_tokenizer(source: Source, revision: str | None) -> Any:
         raise ValueError(f"{path} is not a tokenizer: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if isinstance(tokenizer.model, tokenizers.models.BPE):
+        tokenizer.model.dropout = None
     return tokenizer

@@ -67,10 +67,14 @@ def load(name_or_folder: Source, *, revision: str | None = None) -> Decoder:
 def _weight_files(source: Source, revision: str | None) -> list[pathlib.Path]:
     try:
         return [fetch(source, revision, "model.safetensors")]
-    except FileNotFoundError as single:
+    except (FileNotFoundError, ConnectionError) as single:  # offline, the shards may be cached
         try:
             index = fetch(source, revision, "model.safetensors.index.json")
-        except FileNotFoundError:
+        except (FileNotFoundError, ConnectionError) as error:
+            if isinstance(single, ConnectionError):
+                raise single from single.__cause__
+            if isinstance(error, ConnectionError):
+                raise
             raise FileNotFoundError(
                 f"{single} Nor is there an index of shards. Only safetensors are read, since "
                 "a .bin file is a pickle."
@@ -121,8 +125,11 @@ class _Tensors:
 
 def _embeddings(shape: Architecture, tensors: _Tensors) -> tuple[Array, Array | None]:
     size = (shape.vocabulary, shape.width)
-    embedding = _on_device(tensors.take(f"{_NAMES[shape.family]['embedding']}.weight", size))
+    name = f"{_NAMES[shape.family]['embedding']}.weight"
     head = "embed_out.weight" if "embed_out.weight" in tensors else "lm_head.weight"
+    if shape.tied and name not in tensors and head in tensors:  # safetensors keeps either name
+        name = head
+    embedding = _on_device(tensors.take(name, size))
     if not shape.tied:
         return embedding, _on_device(tensors.take(head, size))
     if head in tensors and not np.array_equal(embedding, tensors.take(head, size).astype("f4")):
