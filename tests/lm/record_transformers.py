@@ -20,6 +20,11 @@ NEOX = ROTARY | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base":
 LLAMA = ROTARY | {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32, "rope_theta": 100.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 3}
+LOCAL_FIRST = ["sliding_attention", "full_attention"]
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+GEMMA = LLAMA | {"head_dim": 6, "query_pre_attn_scalar": 3, "sliding_window": 3}
+GEMMA3 = GEMMA | {"model_type": "gemma3_text"}
 CONFIGS = {
     "gpt2": GPT2,
     "gpt2-untied": GPT2
@@ -33,6 +38,28 @@ CONFIGS = {
     "llama3": LLAMA
     | {"head_dim": 8, "attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3},
     "qwen2": LLAMA | {"model_type": "qwen2", "sliding_window": 2, "rms_norm_eps": 0.1},
+    "qwen2-window": LLAMA | WINDOW | {"model_type": "qwen2", "max_window_layers": 1},
+    "qwen3": LLAMA
+    | WINDOW
+    | {"model_type": "qwen3", "head_dim": 6, "layer_types": LOCAL_FIRST, "attention_bias": True},
+    "gemma2": GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0},
+    "gemma3": GEMMA3
+    | {"sliding_window_pattern": 2, "rope_theta": 40.0, "rope_local_base_freq": 5.0}
+    | {"rope_scaling": LINEAR, "final_logit_softcapping": 3.0},
+    "gemma3-by-type": GEMMA3
+    | {"layer_types": LOCAL_FIRST[::-1], "rope_parameters": {"full_attention": LINEAR}},
+    "olmo2": LLAMA | {"model_type": "olmo2"},
+    "neo": {"model_type": "gpt_neo", "vocab_size": 256, "max_position_embeddings": 64}
+    | {"hidden_size": 8, "num_heads": 2, "num_layers": 2, "window_size": 3}
+    | {"attention_types": [[["global", "local"], 1]]},
+    "mistral": LLAMA
+    | {"model_type": "mistral", "sliding_window": 3, "head_dim": 8, "rope_scaling": LLAMA3},
+    "phi": LLAMA | {"model_type": "phi", "hidden_size": 32, "rope_theta": 20.0},
+    "phi3": LLAMA
+    | {"model_type": "phi3", "sliding_window": 4, "partial_rotary_factor": 0.5, "pad_token_id": 0},
+    "smollm3": LLAMA
+    | WINDOW
+    | {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0},
 }
 
 
@@ -44,13 +71,19 @@ def record(config, folder):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tiny.tensors(shapes), folder / "model.safetensors")
     tokens = torch.tensor(tiny.TOKENS)
-    logits = automatic.from_pretrained(folder).eval()(tokens).logits[:, :-1].transpose(1, 2)
-    losses = torch.nn.functional.cross_entropy(logits, tokens[:, 1:], reduction="none")
-    rounded = losses.double().round(decimals=5).tolist()
-    return {"config": config, "shapes": shapes, "losses": rounded, "by": transformers.__version__}
+    # The other implementations of attention leave out Gemma 2's cap.
+    model = automatic.from_pretrained(folder, attn_implementation="eager").eval()
+    logits = model(tokens).logits.double()
+    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:], reduction="none")
+    found = {"losses": losses, "logits": logits[0, -1, :: tiny.LOGIT_STRIDE]}
+    found = {name: x.round(decimals=5).tolist() for name, x in found.items()}
+    # Every layer has the shapes of the first.
+    shapes = {name.replace(".0.", ".{}."): x for name, x in shapes.items() if ".1." not in name}
+    return {"config": config, "shapes": shapes, **found, "by": transformers.__version__}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         found = {name: record(config, pathlib.Path(folder)) for name, config in CONFIGS.items()}
-    tiny.RECORDED.write_text(json.dumps(found) + "\n")
+    lines = (f"{json.dumps(name)}: {json.dumps(x)}" for name, x in found.items())
+    tiny.RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

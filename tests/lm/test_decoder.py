@@ -10,15 +10,34 @@ from problems import KEY
 from safetensors.numpy import load_file, save_file
 
 import simplicity_jax as sj
-from simplicity_jax._src.lm import decoder
+from simplicity_jax._src.lm import decoder, families
 
 RECORDED = json.loads(tiny.RECORDED.read_text())
 
 
 @pytest.mark.parametrize("case", RECORDED)
-def test_losses_equal_those_of_transformers(case, tmp_path):
-    losses = sj.lm.token_losses(sj.lm.load(tiny.write(tmp_path, case)), tiny.TOKENS)
+def test_losses_and_logits_equal_those_of_transformers(case, tmp_path):
+    @jax.jit
+    def both(model, tokens):
+        logits = sj.lm.next_logits(model, sj.lm.embed(model, tokens))
+        return sj.lm.token_losses(model, tokens), logits[0, :: tiny.LOGIT_STRIDE]
+
+    losses, logits = both(sj.lm.load(tiny.write(tmp_path, case)), tiny.TOKENS)
     np.testing.assert_allclose(losses, RECORDED[case]["losses"], atol=1e-4)
+    np.testing.assert_allclose(logits, RECORDED[case]["logits"], atol=1e-4)
+
+
+def test_every_family_is_recorded():
+    assert {x["config"]["model_type"] for x in RECORDED.values()} == set(families.FAMILIES)
+
+
+def test_null_turns_off_what_absence_leaves_on(tmp_path):
+    def architecture(case, **config):
+        return sj.lm.load(tiny.write(tmp_path, case, **config)).architecture
+
+    assert architecture("gemma2").logit_cap == 30
+    assert architecture("gemma2", final_logit_softcapping=None).logit_cap is None
+    assert architecture("mistral", sliding_window=None).windows == ()
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
@@ -38,7 +57,7 @@ def test_shards_of_any_float_type_and_old_names(dtype, tmp_path):
 @pytest.mark.parametrize(
     ("case", "field", "value"),
     [
-        ("gpt2", "model_type", "mistral"),
+        ("gpt2", "model_type", "mixtral"),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("gpt2", "activation_function", "mish"),
         ("gpt2", "auto_map", {"AutoModel": "own.Model"}),
@@ -48,8 +67,21 @@ def test_shards_of_any_float_type_and_old_names(dtype, tmp_path):
         ("llama", "quantization_config", {"bits": 4}),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "hidden_size", None),
-        ("qwen2", "use_sliding_window", True),
         ("qwen2", "layer_types", ["sliding_attention"] * 2),
+        ("qwen3", "layer_types", ["linear_attention"] * 2),
+        ("qwen3", "num_key_value_heads", 3),
+        ("olmo2", "layer_types", ["sliding_attention"] * 2),
+        ("gemma2", "final_logit_softcapping", 0),
+        ("gemma2", "hidden_activation", "mish"),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "sliding_window", None),
+        ("gemma3-by-type", "rope_parameters", {"sliding_attention": {"rope_type": "dynamic"}}),
+        ("neo", "attention_types", [[["global", "local"], 2]]),
+        ("neo", "window_size", 0),
+        ("phi", "qk_layernorm", True),
+        ("phi3", "rope_scaling", {"type": "longrope"}),
+        ("smollm3", "no_rope_layers", [1]),
     ],
 )
 def test_a_field_that_is_not_implemented_is_refused_by_name(case, field, value, tmp_path):
@@ -115,7 +147,7 @@ def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
     assert model.unembedding is None
 
 
-@pytest.mark.parametrize("case", ["gpt2", "llama"])
+@pytest.mark.parametrize("case", ["gpt2", "gemma3"])
 def test_padding_changes_no_real_token(case, tmp_path):
     model, row = sj.lm.load(tiny.write(tmp_path, case)), tiny.TOKENS[0, :6]
     padded = np.array([np.pad(row, ends, constant_values=-1) for ends in ((0, 3), (2, 1))])
@@ -158,11 +190,17 @@ def test_bad_tokens(tmp_path):
     assert np.isnan(jax.jit(sj.lm.token_losses)(model, unknown)).all()
 
 
-def test_a_head_of_a_group_takes_its_keys_and_values(tmp_path):
-    model = sj.lm.load(tiny.write(tmp_path, "qwen2"))
-    mask = sj.attention_head(model, "blocks/attention[1]", 2)["blocks"]["attention"]
-    for name, axes, place in (("query", (1, 3), 2), ("value", (1, 3), 1), ("out", (2, 3), 2)):
-        assert np.argwhere(mask[name]["kernel"].any(axes)).tolist() == [[1, place]]
+@pytest.mark.parametrize("case", RECORDED)
+def test_a_head_takes_its_own_weights_and_those_of_its_group(case, tmp_path):
+    model = sj.lm.load(tiny.write(tmp_path, case))
+    head, group = model.architecture.num_heads // 2, model.architecture.num_groups // 2
+    mask = sj.attention_head(model, "blocks/attention[1]", head)["blocks"]["attention"]
+    for name, axes, at in (
+        ("query", (1, 3), head),
+        ("value", (1, 3), group),
+        ("out", (2, 3), head),
+    ):
+        assert np.argwhere(mask[name]["kernel"].any(axes)).tolist() == [[1, at]]
 
 
 @pytest.mark.filterwarnings("ignore:The top quarter")

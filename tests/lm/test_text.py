@@ -6,6 +6,7 @@ import tiny
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import simplicity_jax as sj
+from simplicity_jax._src.cli.main import main
 from simplicity_jax._src.lm import tokenizing
 
 LINES = ["Grüße, $x$", "two\u2028halves", "", "and the end."]
@@ -65,6 +66,48 @@ def test_a_records_own_padding_is_not_scored(read, record):
     assert read("a.jsonl", json.dumps(record), length=4).tolist() == [[5, 0, 7, -1]]
 
 
+def test_the_start_token_and_packing(tmp_path):
+    def rows(documents, **options):
+        return sj.lm.sequences(documents, tmp_path, length=4, **options).tolist()
+
+    documents = [[1, 2, 3, 4], [], [-1, 5, 6, -1], [7]]
+    tiny.write(tmp_path, bos_token_id=0, eos_token_id=[9, 8])
+    started = [[0, 1, 2, 3], [0, 4, -1, -1], [0, 5, 6, -1], [0, 7, -1, -1]]
+    assert rows(documents, start_token=True) == rows(started, start_token=True) == started
+    assert rows(documents, pack=True) == [[1, 2, 3, 4], [9, 9, 5, 6]]
+    both = rows(documents, pack=True, start_token=True)
+    assert both == [[0, 1, 2, 3], [0, 4, 9, 9], [0, 5, 6, 9]]
+    assert rows([[1], [2]], pack=True) == [[1, 9, 2, -1]]
+    with pytest.raises(ValueError, match="is empty"):
+        rows([[]] * 9, pack=True)
+    with pytest.raises(TypeError, match="True or False"):
+        rows(documents, start_token=0)
+    with pytest.raises(ValueError, match="pack needs tokenizer"):
+        sj.lm.sequences(documents, pack=True)
+    tiny.write(tmp_path)
+    with pytest.raises(ValueError, match="names no start token"):
+        rows(documents, start_token=True)
+
+
+def test_the_tokenizer_names_the_start_token_and_adds_no_second(tmp_path):
+    tiny.write(tmp_path, bos_token_id=7)
+    (tokenizer := trained("bytes")).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": {"content": "<s>"}}')
+    (tmp_path / "a.txt").write_text(PROSE[:99], "utf-8")
+    found = sj.lm.sequences(tmp_path / "a.txt", tmp_path, length=8, start_token=True)
+    assert (found[:, 0] == 0).all() and found[found > 0].size == (found[:, 1:] >= 0).sum()
+    assert found[found > 0].tolist() == tokenizer.encode(PROSE[:99]).ids[1:-1]
+
+
+@pytest.mark.parametrize(("text", "flags"), [("Too short.", []), ("a" * 20, ["--pack"])])
+def test_the_command_says_that_one_sequence_is_too_short(text, flags, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text(text)
+    model = str(tiny.write(tmp_path, eos_token_id=0))
+    with pytest.raises(SystemExit) as stopped:
+        main(["llc", model, "--text", str(tmp_path / "a.txt"), "--length", "16", *flags])
+    assert "a.txt is too short" in f"{stopped.value} {capsys.readouterr().err}"
+
+
 def test_one_sentence_is_enough_for_a_probe(read):
     assert read("a.txt", "Short.").tolist() == [[*read.tokenizer.encode("Short.").ids, -1, -1]]
 
@@ -105,7 +148,7 @@ def test_a_long_text_is_never_encoded_whole(read):
     lengths = []
 
     class Spy:
-        def encode(self, text):
+        def encode(self, text, **options):
             lengths.append(len(text))
             return read.tokenizer.encode(text)
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 RECORDED = pathlib.Path(__file__).with_name("transformers.json")
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 9))
+LOGIT_STRIDE = 32  # of those that are recorded
 
 
 def tensors(shapes):
@@ -18,7 +19,8 @@ def tensors(shapes):
         noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
         return noise / 3 + (len(shape) == 1 and name.endswith("weight"))
 
-    return {name: draw(name, shape) for name, shape in shapes.items()}
+    both_layers = {name.format(i): shape for name, shape in shapes.items() for i in range(2)}
+    return {name: draw(name, shape) for name, shape in both_layers.items()}
 
 
 def write(folder, case="gpt2", change=lambda arrays: arrays, **config):

@@ -63,7 +63,12 @@ class Study:
     @property
     def default_nbeta(self) -> float:
         """One for every text, so that their estimates can be compared."""
-        n = len(self._read(self._subjects[0], self._arguments.text[0]))
+        text = self._arguments.text[0]
+        if (n := len(self._read(self._subjects[0], text))) < 2:
+            raise ValueError(
+                f"{text} is too short: it gives one sequence of {self._arguments.length} tokens, "
+                "and nbeta = n / log n needs two. Use more text, or a lower --length."
+            )
         return n / math.log(n)
 
     def calibrate(self, options: dict[str, Any]) -> Calibration:
@@ -155,8 +160,9 @@ class Study:
         return next((path.stem for path in stored), "-".join([kind, *labels, digests[0]]))
 
     def _read_tokens(self, subject: Subject, text: Any) -> Any:
-        length = self._arguments.length
-        return sequences(text, subject.name, length=length, revision=subject.revision)
+        # These reach a run's identity through its tokens.
+        given = {name: getattr(self._arguments, name) for name in ("length", "start_token", "pack")}
+        return sequences(text, subject.name, revision=subject.revision, **given)
 
     def _masks(self, model: Decoder) -> dict[str, Any]:
         if self._arguments.by == "layer":

@@ -1,7 +1,7 @@
 """One decoder for every family, scanned over its layers."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from simplicity_jax._src.core.checks import widen
 from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.lm.architecture import ACTIVATIONS, Architecture
+from simplicity_jax._src.lm.architecture import ACTIVATIONS, Architecture, Frequencies
 from simplicity_jax._src.objective.weighted import Weighted, weighted
 
 PADDING = -1
@@ -33,6 +33,7 @@ class Decoder(struct.PyTreeNode):
     final_norm: Layer
     unembedding: Float[Array, "token width"] | None
     architecture: Architecture = struct.field(pytree_node=False)
+    unembedding_bias: Float[Array, " token"] | None = None
 
     def __repr__(self) -> str:
         shape, size = self.architecture, sum(map(np.size, jax.tree.leaves(self)))
@@ -119,6 +120,8 @@ def _token_losses(model: Decoder, tokens: Array) -> Array:
 def _embed(model: Decoder, tokens: Array) -> tuple[Stream, Presence]:
     real = tokens != PADDING
     stream = model.embedding.at[tokens * real].get(mode="fill", wrap_negative_indices=False)
+    if model.architecture.traits.scales_embedding:
+        stream *= model.architecture.width**0.5
     if model.positions is not None:
         stream += model.positions[jnp.maximum(real.cumsum(1) - 1, 0)]
     return stream, real.astype(jnp.float32)
@@ -126,41 +129,72 @@ def _embed(model: Decoder, tokens: Array) -> tuple[Stream, Presence]:
 
 def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
     shape = model.architecture
-    angles = (presence.cumsum(1) - 1)[..., None, None] * jnp.array(shape.frequencies, jnp.float32)
-    # A key counts in proportion to its presence. Finite, so that padding can attend to padding.
-    bias = jnp.where(presence > 0, jnp.log(jnp.maximum(presence, 1e-30)), -1e30)
-    causal = np.tri(stream.shape[1], dtype=bool)
-    attend = functools.partial(
-        _attention, jnp.where(causal, bias[:, None, None, None], -jnp.inf), angles
-    )
+    reaches = [shape.reach(i) for i in range(shape.num_layers)]
+    kinds = list(dict.fromkeys(reaches))
+    tables = jax.tree.map(lambda *x: jnp.stack(x), *(_view(presence, *kind) for kind in kinds))
+
+    def norm(layer: Layer, name: str, x: Stream) -> Stream:
+        return _norm(shape, layer[name], x) if name in layer else x
 
     # The gradient keeps only the products. The rest is quicker to make again than to store.
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=_PRODUCTS)
-    def block(stream: Stream, layer: Layer) -> tuple[Stream, None]:
-        attended = stream + attend(
-            layer["attention"], _norm(shape, layer["attention_norm"], stream)
-        )
-        seen = _norm(shape, layer["mlp_norm"], stream if shape.parallel else attended)
-        return attended + _mlp(shape, layer["mlp"], seen), None
+    def block(stream: Stream, scanned: tuple[Layer, Array]) -> tuple[Stream, None]:
+        layer, kind = scanned
+        seen = norm(layer, "attention_norm", stream)
+        update = _attention(shape, layer["attention"], seen, _View(*(x[kind] for x in tables)))
+        attended = stream + norm(layer, "attention_output_norm", update)
+        if not shape.parallel:
+            seen = norm(layer, "mlp_norm", attended)
+        elif "mlp_norm" in layer:  # else the two share a norm
+            seen = norm(layer, "mlp_norm", stream)
+        return attended + norm(layer, "mlp_output_norm", _mlp(shape, layer["mlp"], seen)), None
 
-    return _norm(shape, model.final_norm, jax.lax.scan(block, stream, model.blocks)[0])
+    scanned = model.blocks, np.array([kinds.index(x) for x in reaches], np.int32)
+    return _norm(shape, model.final_norm, jax.lax.scan(block, stream, scanned)[0])
 
 
-def _attention(bias: Array, angles: Array, layer: Layer, stream: Stream) -> Stream:
+class _View(NamedTuple):
+    """What a layer knows of the tokens' places."""
+
+    bias: Float[Array, "sequence query key"]
+    cos: Float[Array, "sequence position 1 frequency"]
+    sin: Float[Array, "sequence position 1 frequency"]
+
+
+def _view(presence: Presence, window: int | None, frequencies: Frequencies) -> _View:
+    angles = (presence.cumsum(1) - 1)[..., None, None] * jnp.array(frequencies, jnp.float32)
+    # A key counts in proportion to its presence. Finite, so that padding can attend to padding.
+    bias = jnp.where(presence > 0, jnp.log(jnp.maximum(presence, 1e-30)), -1e30)
+    visible = jnp.tri(presence.shape[1], dtype=bool)
+    if window is not None:  # in whole tokens, so that none jumps into it along a path
+        place = (presence > 0).cumsum(1)
+        visible &= place[:, :, None] - place[:, None] < window
+    return _View(jnp.where(visible, bias[:, None], -jnp.inf), jnp.cos(angles), jnp.sin(angles))
+
+
+def _attention(shape: Architecture, layer: Layer, stream: Stream, view: _View) -> Stream:
     query, key, value = (_dense(layer[name], stream) for name in ("query", "key", "value"))
-    query, key = _rotate(query, angles) * query.shape[-1] ** -0.5, _rotate(key, angles)
+    if "query_norm" in layer:
+        query, key = _norm(shape, layer["query_norm"], query), _norm(shape, layer["key_norm"], key)
+    scale = shape.score_scale or shape.head_size**-0.5
+    query, key = _rotate(query, view) * scale, _rotate(key, view)
     grouped = query.reshape(*key.shape[:3], -1, key.shape[3])
-    scores = widen(jnp.einsum("bqgnd,bkgd->bgnqk", grouped, key)) + bias
-    mixed = jnp.einsum("bgnqk,bkgd->bqgnd", jax.nn.softmax(scores).astype(value.dtype), value)
+    scores = _cap(widen(jnp.einsum("bqgnd,bkgd->bgnqk", grouped, key)), shape.score_cap)
+    weights = jax.nn.softmax(scores + view.bias[:, None, None]).astype(value.dtype)
+    mixed = jnp.einsum("bgnqk,bkgd->bqgnd", weights, value)
     return _dense(layer["out"], mixed.reshape(query.shape))
 
 
-def _rotate(x: Float[Array, "sequence position head size"], angles: Array) -> Array:
-    if not (half := angles.shape[-1]):
+def _rotate(x: Float[Array, "sequence position head size"], view: _View) -> Array:
+    if not (half := view.cos.shape[-1]):
         return x
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    cos, sin = view.cos.astype(x.dtype), view.sin.astype(x.dtype)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _cap(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(widen(x) / cap)
 
 
 def _mlp(shape: Architecture, layer: Layer, stream: Stream) -> Stream:
@@ -176,13 +210,18 @@ def _dense(layer: Layer, x: Float[Array, "sequence position ..."]) -> Array:
     return y + layer["bias"] if "bias" in layer else y
 
 
-def _norm(shape: Architecture, layer: Layer, stream: Stream) -> Stream:
-    x = widen(stream)
-    x = x if shape.llama_like else x - x.mean(-1, keepdims=True)
-    x *= jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + shape.epsilon)
+def _norm(
+    shape: Architecture, layer: Layer, stream: Float[Array, "sequence position ..."]
+) -> Array:
+    x, axes = widen(stream), tuple(range(-layer["scale"].ndim, 0))
+    x = x if shape.traits.rms else x - x.mean(axes, keepdims=True)
+    x *= jax.lax.rsqrt(jnp.mean(x**2, axes, keepdims=True) + shape.epsilon)
     y = x.astype(stream.dtype) * layer["scale"]
     return y + layer["bias"] if "bias" in layer else y
 
 
 def _logits(model: Decoder, stream: Float[Array, "... width"]) -> Float[Array, "... token"]:
-    return jnp.inner(stream, model.embedding if model.unembedding is None else model.unembedding)
+    logits = jnp.inner(stream, model.embedding if model.unembedding is None else model.unembedding)
+    if model.unembedding_bias is not None:
+        logits += model.unembedding_bias
+    return _cap(logits, model.architecture.logit_cap)

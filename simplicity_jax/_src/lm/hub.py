@@ -5,7 +5,7 @@ import json
 import os
 import pathlib
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 Source = str | os.PathLike[str]
 
@@ -64,3 +64,29 @@ def load_tokenizer(source: Source, revision: str | None) -> Any:
     if isinstance(tokenizer.model, tokenizers.models.BPE):
         tokenizer.model.dropout = None
     return tokenizer
+
+
+def special_token(source: Source, revision: str | None, role: Literal["bos", "eos"]) -> int:
+    """The one that the tokenizer's settings name, and else the one in config.json."""
+
+    def field(file: str, name: str) -> Any:
+        try:
+            settings = read_json(fetch(source, revision, file))
+        except FileNotFoundError:
+            return None
+        return settings.get(name) if isinstance(settings, dict) else None
+
+    for file in ("tokenizer_config.json", "special_tokens_map.json"):
+        if named := field(file, f"{role}_token"):
+            text = named.get("content") if isinstance(named, dict) else named
+            if (token := load_tokenizer(source, revision).token_to_id(str(text))) is None:
+                raise ValueError(f"The {role}_token of {file}, {text!r}, is not in tokenizer.json.")
+            return int(token)
+    token = field("config.json", f"{role}_token_id")
+    token = token[0] if isinstance(token, list) and token else token  # chat models list several
+    if type(token) is not int or not 0 <= token < 2**31:
+        raise ValueError(
+            f"{source} names no {'start' if role == 'bos' else 'end'} token: it has no "
+            f"{role}_token in tokenizer_config.json, and no {role}_token_id in config.json."
+        )
+    return token

@@ -1,5 +1,6 @@
 """From the tensors that transformers saves to a `Decoder`."""
 
+import math
 import pathlib
 import re
 from collections.abc import Iterable
@@ -17,29 +18,14 @@ _BODY = re.compile(r"^(transformer|gpt_neox|model)\.")
 # Constants that older versions saved beside the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
 _FLOATS = ("F16", "BF16", "F32", "F64")
-_LLAMA = {
-    "embedding": "embed_tokens",
-    "final_norm": "norm",
-    "block": "layers",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "out": "self_attn.o_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
-_NAMES = {
-    "llama": _LLAMA,
-    "qwen2": _LLAMA,
-    "gpt_neox": _LLAMA
-    | {"embedding": "embed_in", "final_norm": "final_layer_norm", "out": "attention.dense"}
-    | {"up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"},
-    "gpt2": {"embedding": "wte", "final_norm": "ln_f", "block": "h", "out": "attn.c_proj"}
-    | {"attention_norm": "ln_1", "mlp_norm": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj"},
-}
+_NORMS = "attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm"
 
 
 def load(name_or_folder: Source, *, revision: str | None = None) -> Decoder:
-    """A GPT-2, GPT-NeoX (Pythia), Llama or Qwen2 model, as a pytree of float32 weights.
+    """A language model, as a pytree of float32 weights.
+
+    The families are Gemma 2 and 3, GPT-2, GPT-Neo, GPT-NeoX (Pythia), Llama, Mistral, OLMo 2, Phi,
+    Phi-3, Qwen2, Qwen3 and SmolLM3.
 
     Only `config.json` and safetensors are read. An architecture, a field or a tensor that would
     change the function and is not implemented raises `ValueError`, which names it.
@@ -49,16 +35,22 @@ def load(name_or_folder: Source, *, revision: str | None = None) -> Decoder:
       revision: a branch, tag or commit on the hub, such as Pythia's "step1000".
     """
     shape = read_architecture(read_json(fetch(name_or_folder, revision, "config.json")))
-    tensors, names = _Tensors(_weight_files(name_or_folder, revision)), _NAMES[shape.family]
+    tensors, names = _Tensors(_weight_files(name_or_folder, revision)), shape.traits.modules
+
+    def if_present(module: str, kind: str, *size: int) -> Array | None:
+        return (
+            _on_device(tensors.take(f"{names[module]}.{kind}", size)) if module in names else None
+        )
+
     embedding, unembedding = _embeddings(shape, tensors)
-    size = (shape.max_length, shape.width)
     model = Decoder(
         embedding,
-        _on_device(tensors.take("wpe.weight", size)) if shape.family == "gpt2" else None,
+        if_present("positions", "weight", shape.max_length, shape.width),
         _blocks(shape, tensors),
-        jax.tree.map(_on_device, _norm(shape, tensors, names["final_norm"])),
+        jax.tree.map(_on_device, _norm(shape, tensors, names["final_norm"], (shape.width,))),
         unembedding,
         shape,
+        if_present("unembedding_bias", "bias", shape.vocabulary),
     )
     tensors.check_all_taken()
     return model
@@ -125,7 +117,7 @@ class _Tensors:
 
 def _embeddings(shape: Architecture, tensors: _Tensors) -> tuple[Array, Array | None]:
     size = (shape.vocabulary, shape.width)
-    name = f"{_NAMES[shape.family]['embedding']}.weight"
+    name = f"{shape.traits.modules['embedding']}.weight"
     head = "embed_out.weight" if "embed_out.weight" in tensors else "lm_head.weight"
     if shape.tied and name not in tensors and head in tensors:  # safetensors keeps either name
         name = head
@@ -141,7 +133,7 @@ def _blocks(shape: Architecture, tensors: _Tensors) -> Layer:
     """Filled a layer at a time and moved an array at a time, so that none is held twice."""
     stacks: list[np.ndarray] = []
     for i in range(shape.num_layers):
-        layer = _block(shape, tensors, f"{_NAMES[shape.family]['block']}.{i}")
+        layer = _block(shape, tensors, f"{shape.traits.modules['block']}.{i}")
         arrays, structure = jax.tree.flatten(layer)
         stacks = stacks or [np.empty((shape.num_layers, *x.shape), np.float32) for x in arrays]
         for j, x in enumerate(arrays):
@@ -154,43 +146,52 @@ def _on_device(x: np.ndarray) -> Array:
 
 
 def _block(shape: Architecture, tensors: _Tensors, prefix: str) -> Layer:
-    names, width, (qkv_bias, out_bias, mlp_bias) = _NAMES[shape.family], shape.width, shape.biases
+    family, width, (qkv_bias, out_bias, mlp_bias) = shape.traits, shape.width, shape.biases
+    names = {ours: f"{prefix}.{theirs}" for ours, theirs in family.modules.items()}
     heads, size = shape.num_heads, shape.head_size
+    counts = {"query": heads, "key": shape.num_groups, "value": shape.num_groups}
 
     def dense(name: str, inputs: tuple[int, ...], outputs: tuple[int, ...], bias: bool) -> Layer:
-        flat, transposed = (int(np.prod(inputs)), int(np.prod(outputs))), shape.family != "gpt2"
-        kernel = tensors.take(f"{prefix}.{name}.weight", flat[::-1] if transposed else flat)
-        layer = {"kernel": (kernel.T if transposed else kernel).reshape(inputs + outputs)}
+        flat = math.prod(inputs), math.prod(outputs)
+        kernel = tensors.take(f"{names[name]}.weight", flat if family.inputs_first else flat[::-1])
+        layer = {"kernel": (kernel if family.inputs_first else kernel.T).reshape(inputs + outputs)}
         if bias:
-            layer["bias"] = tensors.take(f"{prefix}.{name}.bias", flat[1:]).reshape(outputs)
+            layer["bias"] = tensors.take(f"{names[name]}.bias", flat[1:]).reshape(outputs)
         return layer
 
-    def split(fused: Layer, axis: int) -> list[Layer]:
-        return [{name: x.take(i, axis) for name, x in fused.items()} for i in range(3)]
+    def split(fused: Layer, places: dict[str, Any]) -> Layer:
+        return {part: {k: x[..., at, :] for k, x in fused.items()} for part, at in places.items()}
 
-    if shape.family == "gpt2":
-        projections = split(dense("attn.c_attn", (width,), (3, heads, size), qkv_bias), -3)
-    elif shape.family == "gpt_neox":
-        fused = dense("attention.query_key_value", (width,), (heads, 3, size), qkv_bias)
-        projections = split(fused, -2)
+    if "qkv" not in names:
+        attention = {x: dense(x, (width,), (n, size), qkv_bias) for x, n in counts.items()}
+    elif family.fused == "by_head":
+        fused = dense("qkv", (width,), (heads, 3, size), qkv_bias)
+        attention = split(fused, {"query": 0, "key": 1, "value": 2})
     else:
-        projections = [
-            dense(f"self_attn.{letter}_proj", (width,), (count, size), qkv_bias)
-            for letter, count in zip("qkv", (heads, *[shape.num_groups] * 2), strict=True)
-        ]
-    attention = dict(zip(("query", "key", "value"), projections, strict=True))
-    attention["out"] = dense(names["out"], (heads, size), (width,), out_bias)
-    mlp = {"up": dense(names["up"], (width,), (shape.mlp_width,), mlp_bias)}
-    mlp["down"] = dense(names["down"], (shape.mlp_width,), (width,), mlp_bias)
-    if shape.llama_like:
-        mlp["gate"] = dense("mlp.gate_proj", (width,), (shape.mlp_width,), mlp_bias)
-    norms = ("attention_norm", "mlp_norm")
-    layer = {name: _norm(shape, tensors, f"{prefix}.{names[name]}") for name in norms}
+        fused, end = dense("qkv", (width,), (sum(counts.values()), size), qkv_bias), -counts["key"]
+        places = {"query": slice(heads), "key": slice(heads, end), "value": slice(end, None)}
+        attention = split(fused, places)
+    attention["out"] = dense("out", (heads, size), (width,), out_bias)
+    for part in ("query", "key"):
+        if (name := f"{part}_norm") in names:
+            span = (counts[part], size) if family.norm_over_heads else (size,)
+            attention[name] = _norm(shape, tensors, names[name], span)
+    if "gate_up" in names:
+        fused = dense("gate_up", (width,), (2, shape.mlp_width), mlp_bias)
+        mlp = split(fused, {"gate": 0, "up": 1})
+    else:
+        inward = (name for name in ("gate", "up") if name in names)
+        mlp = {name: dense(name, (width,), (shape.mlp_width,), mlp_bias) for name in inward}
+    mlp["down"] = dense("down", (shape.mlp_width,), (width,), mlp_bias)
+    layer = {x: _norm(shape, tensors, names[x], (width,)) for x in _NORMS if x in names}
     return layer | {"attention": attention, "mlp": mlp}
 
 
-def _norm(shape: Architecture, tensors: _Tensors, name: str) -> Layer:
-    parts = {"scale": "weight"} | ({} if shape.llama_like else {"bias": "bias"})
-    return {
-        ours: tensors.take(f"{name}.{theirs}", (shape.width,)) for ours, theirs in parts.items()
-    }
+def _norm(shape: Architecture, tensors: _Tensors, name: str, span: tuple[int, ...]) -> Layer:
+    def take(kind: str) -> Any:
+        return tensors.take(f"{name}.{kind}", (math.prod(span),)).reshape(span).astype(np.float32)
+
+    layer = {"scale": take("weight")}
+    if shape.traits.norm_offset:
+        layer["scale"] += shape.traits.norm_offset
+    return layer if shape.traits.rms else layer | {"bias": take("bias")}

@@ -14,17 +14,17 @@ class _Encoded(NamedTuple):
     spans: Int[np.ndarray, "token 2"]  # in the whole text
 
 
-def tokenize(tokenizer: Any, text: str) -> Int[np.ndarray, " token"]:
-    """The tokens of `tokenizer.encode(text)`.
+def tokenize(tokenizer: Any, text: str, special: bool = True) -> Int[np.ndarray, " token"]:
+    """The tokens of `tokenizer.encode(text, add_special_tokens=special)`.
 
     A cut changes the tokens near it, and a window's ends get special tokens. So windows overlap,
     and are joined in the middle of the overlap, where both give the same tokens.
     """
     if len(text) <= _WINDOW:
-        return np.array(tokenizer.encode(text).ids, np.int32)
+        return np.array(tokenizer.encode(text, add_special_tokens=special).ids, np.int32)
 
     def encode(start: int, stop: int) -> _Encoded:
-        found = tokenizer.encode(text[start:stop])
+        found = tokenizer.encode(text[start:stop], add_special_tokens=special)
         return _Encoded(np.array(found.ids, np.int32), np.reshape(found.offsets, (-1, 2)) + start)
 
     parts, start, stop, first = [], 0, _WINDOW, 0  # `first` counts the window's tokens in `parts`
