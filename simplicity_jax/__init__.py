@@ -12,7 +12,7 @@ from simplicity_jax._src.llc.analyses.numpyro_models import numpyro_llc
 from simplicity_jax._src.llc.analyses.refined import attention_head, llc_by_head, llc_by_layer
 from simplicity_jax._src.llc.analyses.sensitivity import llc_sensitivity
 from simplicity_jax._src.llc.analyses.volume import volume_llc
-from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status

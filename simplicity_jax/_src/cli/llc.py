@@ -8,7 +8,7 @@ from typing import Any
 from simplicity_jax._src.cli import flags
 from simplicity_jax._src.cli.study import Study, Subject
 from simplicity_jax._src.core.files import local_path
-from simplicity_jax._src.llc.estimator import quietly
+from simplicity_jax._src.llc.estimate import quietly
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status

@@ -20,7 +20,7 @@ from simplicity_jax._src.io.identity import Identity, fingerprint, name_of
 from simplicity_jax._src.llc.analyses.calibrate import calibrate
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.analyses.refined import head_masks, layer_masks
-from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.lm.decoder import Decoder, check_tokens, loss
 from simplicity_jax._src.lm.loading import load

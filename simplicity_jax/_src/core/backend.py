@@ -34,12 +34,13 @@ def habits(device: Any, convolves: bool, work: int) -> Habits:
 
 def memory_for(devices: Sequence[Any]) -> int:
     """The bytes that each of these devices can count on. CPU devices share the host's."""
-    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
-    return int(limit or psutil.virtual_memory().total // len(devices))
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    limit = (own[0].memory_stats() or {}).get("bytes_limit")  # another host's cannot be asked
+    return int(limit or psutil.virtual_memory().total // len(own))
 
 
 def frugal_options(elementwise: bool) -> dict[str, str]:
-    """Compiler options for a program on large weights.
+    """Options of the CPU's compiler, for a program on large weights.
 
     By default XLA orders work on CPU for concurrency, which keeps every temporary alive. It also
     hands sums to YNNPACK, and stores each term for it; that library pays only for products.

@@ -94,12 +94,6 @@ class Placement:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, P()))
 
-    def read_first(self, tasks: PyTree) -> PyTree:
-        """As NumPy arrays, of tasks that are all alike. Each process reads its own devices."""
-        if self.shards_model:
-            tasks = self.call(self.gather, tasks)
-        return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], tasks)
-
 
 def plan_placement(devices: Devices, weights: PyTree) -> Placement:
     """Read `devices=`. Without it, weights that lie on a mesh bring that mesh along."""
@@ -149,22 +143,6 @@ def adopt_callers_mesh(estimator: Callable[Arguments, Result]) -> Callable[Argum
             return estimator(**given)  # type: ignore[call-arg]
 
     return call
-
-
-def vary_like(tree: PyTree, like: PyTree) -> PyTree:
-    """Inside a caller's `shard_map`, mark `tree` as differing between devices wherever `like` does.
-
-    Loops need that of their state, and without it a gradient at shared weights would be summed
-    over the devices.
-    """
-
-    def varying(leaf: Any) -> frozenset[str]:
-        return frozenset(jax.typeof(leaf).manual_axis_type.varying)
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(like)))
-    if not axes:
-        return tree
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
 
 
 def spec_of(leaf: Any) -> P:

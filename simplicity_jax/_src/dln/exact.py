@@ -15,7 +15,7 @@ from simplicity_jax._src.core.checks import Scalar, check_count, check_positive,
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.dln.teachers import INPUT_RANGE
-from simplicity_jax._src.llc.judging import diagnostics
+from simplicity_jax._src.llc.judging import statistics
 from simplicity_jax._src.llc.localization import Localization, read_localization
 
 Matrix = Float[np.ndarray, "in out"]
@@ -112,12 +112,12 @@ def _estimate(
             runs = np.full((num_chains, num_sweeps, 2), np.nan)
         expected, realised = np.moveaxis(runs[:, num_sweeps // 4 :], -1, 0)
         kept, llc = np.ones(num_chains, bool), expected.mean()
-        stderr = diagnostics.standard_error(expected, kept)
-        drift, drift_stderr = diagnostics.drift(expected, kept)
+        stderr = statistics.standard_error(expected, kept)
+        drift, drift_stderr = statistics.drift(expected, kept)
         # The loss that the drawn weights have must be the one that their distribution promises.
         sound = abs((realised - expected).mean()) <= 6 * np.sqrt(llc / expected.size) + 2e-3 * llc
         settled = abs(drift) <= max(4 * drift_stderr, 0.01 * llc)
-        settled &= not diagnostics.split_rhat(expected, kept) > 1.2 or stderr < 0.01 * llc
+        settled &= not statistics.split_rhat(expected, kept) > 1.2 or stderr < 0.01 * llc
     estimate = np.where(sound, [llc, stderr], np.nan).astype(jnp.result_type(float))
     return [estimate[0], estimate[1], np.asarray(sound & settled)]
 

@@ -23,7 +23,7 @@ from simplicity_jax._src.dln.teachers import (
     draw_shape,
     make_teacher,
 )
-from simplicity_jax._src.llc.estimator import estimate_llc, quietly
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.samplers.adaptive import adaptive

@@ -22,7 +22,7 @@ from jaxtyping import PyTree
 from simplicity_jax._src.core.files import VERSION, local_path
 from simplicity_jax._src.core.keys import is_key
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 Header = dict[str, Any]
 
 

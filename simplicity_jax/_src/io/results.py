@@ -20,12 +20,14 @@ from simplicity_jax._src.degree.result import EDResult
 from simplicity_jax._src.io import upgrade
 from simplicity_jax._src.io.studies import check_study
 from simplicity_jax._src.llc.analyses.calibration import Calibration
-from simplicity_jax._src.llc.judging.result import Census, LLCResult
+from simplicity_jax._src.llc.judging.result import ArrayFlags, LLCResult
 from simplicity_jax._src.llc.judging.status import Diagnostics
 from simplicity_jax._src.objective.leaves import named_leaves
 
 FORMAT_VERSION = 4
-_CLASSES = {kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, Census, Calibration)}
+_CLASSES = {
+    kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, ArrayFlags, Calibration)
+}
 _MOST_BYTES = 2**36
 
 
@@ -137,8 +139,8 @@ def _decode(node: dict[str, Any], archive: Mapping[str, Any]) -> Any:
         return array.astype(jnp.dtype(node["dtype"]), copy=False) if is_float(array) else array
     if "class" in node:
         static: Any = {"settings": FrozenDict(node["settings"])} if "settings" in node else {}
-        kind = _CLASSES[node["class"]]
-        return kind(**upgrade.result_fields(kind, _decode(node["fields"], archive)), **static)
+        kind = _CLASSES[upgrade.CLASS_NAMES.get(node["class"], node["class"])]
+        return kind(**upgrade.result_fields(kind, _decode(node["fields"], archive) | static))
     if "dict" in node:
         return {_decode_key(key): _decode(value, archive) for key, value in node["dict"]}
     if "list" in node:

@@ -8,19 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simplicity_jax._src.core.checks import (
-    check_callable,
-    check_choice,
-    check_count,
-    check_positive,
-    check_size,
-)
-from simplicity_jax._src.core.devices import Devices, Placement
+from simplicity_jax._src.core.checks import check_callable, check_count, check_positive, check_size
+from simplicity_jax._src.core.devices import Placement
 from simplicity_jax._src.core.keys import KeyWords, as_key
-from simplicity_jax._src.llc.chains.layout import Execution
-from simplicity_jax._src.llc.chains.moves import Static
-from simplicity_jax._src.llc.chains.schedule import Schedule
-from simplicity_jax._src.objective.data import Batch, Data, Feed, fill
+from simplicity_jax._src.llc.schedule import Schedule
+from simplicity_jax._src.objective.data import Batch, Data
 from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.objective import Arithmetic, Objective, build_objective
 from simplicity_jax._src.samplers.adaptive import adaptive
@@ -29,9 +21,6 @@ from simplicity_jax._src.samplers.base import Sampler
 Observables = dict[str, jax.tree_util.Partial]
 _DEFAULT_DRAWS = 1000
 _LONGEST_TUNING = 2000  # steps, where num_steps is only a ceiling
-_MOST_BATCHES = 8  # on which L(0) is taken
-_EXAMPLES_FOR_ZERO = 2048
-_STEPS_PER_BATCH = 400
 _MOST_IDLE = 2**22  # frozen weights that a chain carries, to spare another compilation
 
 
@@ -51,11 +40,9 @@ def read_observables(observables: Any) -> Observables:
     }
 
 
-def read_schedule(
-    num_chains: Any, lengths: tuple[Any, ...], watched: Observables, sampler: Sampler
-) -> Schedule:
-    """`lengths` is `num_steps`, `burn_in`, `thin` and `tolerance`."""
-    num_steps, burn_in, thin, tolerance = lengths
+def read_schedule(options: Mapping[str, Any], watched: Observables) -> Schedule:
+    names = "num_chains", "num_steps", "burn_in", "thin", "tolerance"
+    num_chains, num_steps, burn_in, thin, tolerance = map(options.get, names)
     num_steps = check_count("num_steps", num_steps)
     check_size(28, num_steps=num_steps)
     check_size(20, num_chains=check_count("num_chains", num_chains))
@@ -74,99 +61,51 @@ def read_schedule(
     default_thin = math.ceil((num_steps - burn_in) / _DEFAULT_DRAWS)
     thin = default_thin if thin is None else check_count("thin", thin)
     thin = thin if watched else None
-    return Schedule(num_steps, burn_in, thin, sampler.adapts, tolerance, drops_half)
+    return Schedule(num_steps, burn_in, thin, tolerance, drops_half)
 
 
-def read_arithmetic(microbatches: Any, dtype: Any, matmul_precision: str | None) -> Arithmetic:
-    if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
-        raise TypeError(f"compute_dtype must be a float type such as jnp.bfloat16; got {dtype!r}.")
-    return Arithmetic(check_count("microbatches", microbatches), dtype, matmul_precision)
-
-
-def read_quantity(nbeta: Any, localization: Any, n: int) -> tuple[Any, ...]:
+def read_nbeta(nbeta: Any, n: int) -> Any:
     if nbeta is None and n < 2:
         raise ValueError("nbeta defaults to n / log n, which needs two examples. Pass nbeta.")
-    nbeta = check_positive("nbeta", n / math.log(n) if nbeta is None else nbeta)
-    return nbeta, check_positive("localization", localization, allow_zero=True)
-
-
-def read_execution(driver: Any, at_once: Any, feed: Feed, saving: bool, traced: bool) -> Execution:
-    check_choice("driver", driver, ("auto", "scan", "host"))
-    if traced and (feed is not None or saving or driver == "host"):
-        raise ValueError(
-            "A host source of data, checkpoint_dir and driver='host' need a direct call. "
-            "Call estimate_llc outside jit, vmap and pmap; it compiles its own steps."
-        )
-    driver = "scan" if traced else driver if feed is None else "host"
-    return Execution(
-        driver, at_once if at_once is None else check_count("chains_at_once", at_once), traced
-    )
+    return check_positive("nbeta", n / math.log(n) if nbeta is None else nbeta)
 
 
 def read_objective(
-    key: KeyWords,
-    model: tuple[Any, Any, Any],
-    opened: tuple[Data, Feed],
-    arithmetic: Arithmetic,
-    devices: Devices,
-    may_shrink: bool,
-    first_order: list[str] | None,
+    loss_fn: Any, params: Any, data: Data, options: Mapping[str, Any]
 ) -> tuple[Objective, Placement]:
-    """`model` is `loss_fn`, `params` and `mask`."""
-    (loss_fn, params, mask), (data, feed), parts = model, opened, arithmetic.microbatches
+    dtype, parts = options["compute_dtype"], check_count("microbatches", options["microbatches"])
+    if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
+        raise TypeError(f"compute_dtype must be a float type such as jnp.bfloat16; got {dtype!r}.")
     if data.batch_size % parts:
         raise ValueError(f"microbatches ({parts}) must divide batch_size ({data.batch_size}).")
-    selection = select_weights(mask, params, 0 if first_order else _MOST_IDLE)
-    if first_order:
-        selection = {name: selection[name] for name in first_order if name in selection} | selection
-    objective, placement = build_objective(loss_fn, params, selection, data, arithmetic, devices)
-    if may_shrink and data.indexed:
-        first = fill(feed, _draw_some(key, objective.data.replace(source=None))[0])
-        size = objective.survey(first).cost.affordable_batch(data.batch_size)
-        smaller = objective.data.replace(batch_size=size + -size % parts)
-        objective = objective.replace(data=smaller)
-    return objective, placement
+    order = options.get("order of arrays")  # a checkpoint may need its own
+    selection = select_weights(options["mask"], params, 0 if order else _MOST_IDLE)
+    selection = {name: selection[name] for name in order or () if name in selection} | selection
+    arithmetic = Arithmetic(parts, dtype, options["matmul_precision"])
+    return build_objective(loss_fn, params, selection, data, arithmetic, options["devices"])
 
 
-def first_batches(key: KeyWords, data: Data, feed: Feed, num_steps: int) -> tuple[Batch, ...]:
-    """Those on which w* is looked at: two, and more where they are small and the run is long."""
-    count = max(min(_EXAMPLES_FOR_ZERO // data.batch_size, num_steps // _STEPS_PER_BATCH), 2)
-    drawn = _draw_some(key, data.replace(source=None))[: 1 if data.whole else count]
-    return tuple(fill(feed, batch) for batch in drawn)
+def first_batch(key: KeyWords, data: Data) -> Batch:
+    return _draw(key, data.replace(source=None))
 
 
 @jax.jit
-def _draw_some(words: KeyWords, data: Data) -> list[Batch]:
-    others = jax.vmap(jax.random.fold_in, (None, 0))(as_key(words), np.arange(1, _MOST_BATCHES))
-    drawn = jax.vmap(data.draw)(jnp.concatenate([as_key(words)[None], others]))
-    return [jax.tree.map(lambda x, i=i: x[i], drawn) for i in range(_MOST_BATCHES)]
-
-
-def as_arrays(
-    key: KeyWords,
-    sampler: Sampler,
-    watched: Observables,
-    quantity: tuple[Any, ...],
-    schedule: Schedule,
-    objective: Objective,
-    traced: bool,
-) -> tuple[Any, ...]:
-    """The first five, as arrays whose other values need no other program."""
-    dtype = jnp.result_type(*objective.origin.values())
-    quantity = tuple(jnp.asarray(x, dtype) if traced else dtype.type(x) for x in quantity)
-    steps = schedule.burn_in, schedule.num_steps
-    lengths = Static(steps) if sampler._needs_static_lengths else tuple(map(np.int32, steps))
-    shared = key, sampler, watched, quantity, lengths
-    return shared if traced else jax.device_put(shared)
+def _draw(words: KeyWords, data: Data) -> Batch:
+    return data.draw(as_key(words))
 
 
 def check_draws(
     objective: Objective, watched: Observables, schedule: Schedule, chains: int
 ) -> None:
     for name, fn in watched.items():
-        size = sum(x.size for x in jax.tree.leaves(_observe.eval_shape(objective, fn)))
+        size = sum(x.size for x in jax.tree.leaves(observed(objective, fn)))
         sizes = {"num_chains": chains, "draws": len(schedule.draw_steps)}
         check_size(33, **sizes, **{f"the size of observables[{name!r}]": size})
+
+
+def observed(objective: Objective, fn: jax.tree_util.Partial) -> Any:
+    """The shapes of an observable."""
+    return _observe.eval_shape(objective, fn)
 
 
 @jax.jit
@@ -178,28 +117,3 @@ def numbers(sampler: Sampler) -> dict[str, Any]:
     """The sampler's scalar fields that may be traced."""
     leaves = jax.tree.leaves_with_path(sampler)
     return {path[0].name: x for path, x in leaves if len(path) == 1 and np.ndim(x) == 0}
-
-
-def describe(
-    sampler: Sampler, objective: Objective, schedule: Schedule, chains: int, is_relative: bool
-) -> dict[str, Any]:
-    """The arguments that are never traced, which a result keeps as plain values."""
-    arithmetic = objective.arithmetic
-    return {
-        "sampler": type(sampler).__name__,
-        "n": objective.data.n,
-        "batch_size": objective.data.batch_size,
-        "num_chains": chains,
-        "num_steps": schedule.num_steps,
-        "burn_in": schedule.burn_in,
-        "thin": schedule.thin,
-        "microbatches": arithmetic.microbatches,
-        "compute_dtype": arithmetic.compute_dtype and arithmetic.compute_dtype.name,
-        "matmul_precision": arithmetic.matmul_precision,
-        **({"tolerance": schedule.tolerance} if schedule.tolerance else {}),
-        **({"relative": True} if is_relative else {}),
-    } | {
-        name: value
-        for name, value in vars(sampler).items()
-        if name not in numbers(sampler) and isinstance(value, str | int | float)
-    }

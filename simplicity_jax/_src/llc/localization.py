@@ -1,5 +1,8 @@
 """gamma, as one number for every weight or in units of each array's size."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from simplicity_jax._src.core.checks import check_positive
 
 class Relative(struct.PyTreeNode):
     strength: Any
+    applies: Any = None  # where the library chose under a transformation: whether it is relative
 
     def __repr__(self) -> str:
         return f"relative({self.strength})"
@@ -23,8 +27,8 @@ def relative(strength: Any) -> Relative:
     """A `localization` that gives each array gamma = `strength` / its mean square at w*.
 
     A weight that the loss ignores then wanders by `strength`^(-1/2) of its array's size, and
-    rescaling arrays in a way that keeps the function keeps the LLC. An array of zeros, such as a
-    fresh bias, has no size and stays where it is. One that is nearly zero hardly moves.
+    rescaling arrays in a way that keeps the function keeps the LLC. An array that is nearly zero,
+    such as a fresh bias, takes the size from which it matters to the loss.
     `llc_sensitivity` takes a list of strengths.
 
     Example:
@@ -37,7 +41,25 @@ def relative(strength: Any) -> Relative:
     return Relative(strength)
 
 
-def read_localization(localization: Any) -> tuple[Any, bool]:
+def read_localization(localization: Any) -> tuple[Any, Any]:
     """Its strength, and whether that is relative."""
-    is_relative = isinstance(localization, Relative)
-    return localization.strength if is_relative else localization, is_relative
+    if not isinstance(localization, Relative):
+        return localization, False
+    return localization.strength, True if localization.applies is None else localization.applies
+
+
+_HELD: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("held setting")
+
+
+@contextlib.contextmanager
+def holding(setting: Mapping[str, Any]) -> Iterator[None]:
+    """Inside, a call that leaves these options to the library gets the values given here."""
+    token = _HELD.set(setting)
+    try:
+        yield
+    finally:
+        _HELD.reset(token)
+
+
+def with_held_setting(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {**options, **{name: x for name, x in _HELD.get({}).items() if options[name] is None}}

@@ -16,10 +16,10 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.files import VERSION, local_path, netcdf_attributes, replace_folder
 from simplicity_jax._src.io import upgrade
-from simplicity_jax._src.llc.chains.schedule import Schedule
-from simplicity_jax._src.llc.chains.sink import Streamed
-from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.schedule import Schedule
+from simplicity_jax._src.llc.sink import Streamed
 from simplicity_jax._src.lm.decoder import (
     PADDING,
     Decoder,
@@ -75,8 +75,10 @@ def record_losses(
     store = _Store(path, np.asarray(probes), load_tokenizer(tokenizer, revision))
     watched = {"probes": Partial(_losses, probes), "loss": Partial(_mean_loss, sample)}
     result = estimate_llc(key, loss, model, tokens, observables=Streamed(watched, store), **options)
-    with jax.default_matmul_precision(result.settings["matmul_precision"]):
-        store.close(result, float(_mean_loss(sample, model)))
+    if not np.isfinite(baseline := result.at_baseline.get("loss", np.nan)):
+        # An older checkpoint lacks it. L falls alike on the sample and on all the data.
+        baseline = _mean_loss(sample, model) + result.baseline_loss - result.loss
+    store.close(result, float(baseline))
     return result
 
 
@@ -119,8 +121,10 @@ class _Store:
             for draw in range(self._group["loss"].shape[1]):
                 self.write(chain, draw, dict.fromkeys(_AXES, np.nan))
         numbers = {name: float(getattr(result, name)) for name in ("nbeta", "localization")}
-        numbers |= {"llc": float(result.llc), "stderr": float(result.stderr), "baseline": baseline}
+        numbers |= {name: float(getattr(result, name)) for name in ("llc", "raw_llc", "stderr")}
+        numbers |= {"baseline": baseline}
         verdict = {"complete": 1, "ok": int(result.ok), "message": result.message}
+        verdict["measured_from"] = result.settings["baseline"]
         self._group.attrs.update(netcdf_attributes(dict(result.settings) | numbers | verdict))
         self._zarr.consolidate_metadata(self._path)
 

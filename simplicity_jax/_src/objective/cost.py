@@ -1,4 +1,4 @@
-"""What a loss costs, and whether it is a polynomial, read from its traced program."""
+"""What a loss costs, read from its traced program."""
 
 import dataclasses
 import math
@@ -7,25 +7,10 @@ from typing import Any
 import jax
 import jax.extend
 
-from simplicity_jax._src.core.checks import is_float
-
 _MOST_PRODUCTS = 2**30  # multiplications in one forward pass of a default batch
 _MOST_VALUES = 2**26  # that it keeps for the gradient
 _FEWEST_EXAMPLES = 64  # fewer are too noisy to save time
 _MEMORY_VALUES = 2**30  # past which even those are too many
-_POLYNOMIAL = {"add", "add_any", "sub", "neg", "mul", "square", "dot_general", "reduce_sum"}
-_POLYNOMIAL |= {"conv_general_dilated", "reduce_prod", "cumsum", "broadcast_in_dim", "concatenate"}
-_POLYNOMIAL |= {"convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice", "gather"}
-_POLYNOMIAL |= {"pad", "reduce_precision", "reshape", "rev", "select_n", "slice", "split", "stack"}
-_POLYNOMIAL |= {
-    "squeeze",
-    "transpose",
-    "unstack",
-    "stage",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-}
 
 
 @jax.tree_util.register_static
@@ -37,7 +22,6 @@ class Cost:
     products: int = 0
     values: int = 0  # a bound on how many the gradient keeps
     primitives: frozenset[str] = frozenset()
-    polynomial: bool = False  # in the weights that move
 
     def affordable_batch(self, batch_size: int) -> int:
         """`batch_size`, or a power of two below it. No device plays a part, so runs can move."""
@@ -65,31 +49,3 @@ def count(jaxpr: Any, repeats: int = 1) -> Cost:
             operations, products = operations + cost.operations, products + cost.products
             values, primitives = values + cost.values, primitives | cost.primitives
     return Cost(operations, products, values, frozenset(primitives))
-
-
-def is_polynomial(jaxpr: Any, moves: list[bool]) -> bool:
-    """In the inputs that `moves` marks. In doubt, it is not."""
-    moved = {id(x) for x, flag in zip(jaxpr.invars, moves, strict=True) if flag}
-    for equation in jaxpr.eqns:
-        name, flags = equation.primitive.name, [id(x) in moved for x in equation.invars]
-        if not any(flags):
-            continue
-        moved |= set(map(id, equation.outvars))
-        if bodies := list(jax.extend.core.jaxprs_in_params(equation.params)):
-            # In a loop, any float may come to depend on the weights.
-            keeps = all(
-                is_polynomial(
-                    body, flags if name == "jit" else [is_float(x.aval) for x in body.invars]
-                )
-                for body in bodies
-            )
-        elif name == "pow":
-            power = getattr(equation.invars[1], "val", -1)
-            keeps = power >= 0 and power % 1 == 0
-        elif name == "integer_pow":
-            keeps = equation.params["y"] >= 0
-        else:
-            keeps = name in _POLYNOMIAL or (name == "div" and not flags[1])
-        if not keeps:
-            return False
-    return True

@@ -44,6 +44,10 @@ class Data(struct.PyTreeNode):
     def whole(self) -> bool:
         return self.indexed and self.batch_size == self.n
 
+    @property
+    def num_batches(self) -> int:
+        return -(-self.n // self.batch_size)
+
     def draw(self, key: PRNGKeyArray) -> Batch:
         if not self.indexed:
             return Batch(key=jax.random.key_data(key))
@@ -77,7 +81,7 @@ class Mapped(NamedTuple):
 
     arrays: PyTree[np.ndarray]
 
-    def fill(self, batch: Batch, number: int) -> Batch:
+    def fill(self, batch: Batch) -> Batch:
         rows = np.asarray(batch.rows)
         return batch._replace(examples=jax.tree.map(lambda x: np.asarray(x[rows]), self.arrays))
 
@@ -85,9 +89,9 @@ class Mapped(NamedTuple):
 Feed = Mapped | None
 
 
-def fill(feed: Feed, batch: Batch, number: int = 0) -> Batch:
+def fill(feed: Feed, batch: Batch) -> Batch:
     """The batch with its examples, if the host must read them."""
-    return batch if feed is None else feed.fill(batch, number)
+    return batch if feed is None else feed.fill(batch)
 
 
 def open_data(data: Any, n: Any, batch_size: Any, full_batch: bool = False) -> tuple[Data, Feed]:
@@ -123,6 +127,16 @@ def open_data(data: Any, n: Any, batch_size: Any, full_batch: bool = False) -> t
             f"Use batch_size={opened.n} or less."
         )
     return opened, feed
+
+
+def read_once(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """`data` and `options` for several runs, since an iterable may not give its batches twice."""
+    n, sampler = options.get("n"), options.get("sampler")
+    if n is None or callable(data) or not is_loader(data, check_count("n", n)):
+        return data, options
+    arrays, size = read_epoch(data, n)
+    size = n if getattr(sampler, "full_batch", False) else size
+    return arrays, options | {"batch_size": options.get("batch_size") or size}
 
 
 def _open_arrays(

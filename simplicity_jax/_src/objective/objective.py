@@ -1,7 +1,6 @@
 """A model, its moving weights, a loss and data, as one function of the weights."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,13 +12,13 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, check_callable, is_float, widen
-from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.core.devices import Devices, Placement, plan_placement, vary_like
-from simplicity_jax._src.objective.cost import Cost, count, is_polynomial
+from simplicity_jax._src.core.control import is_traced, vary_like
+from simplicity_jax._src.core.devices import Devices, Placement, plan_placement
+from simplicity_jax._src.objective.cost import Cost, count
 from simplicity_jax._src.objective.data import Batch, Data
 from simplicity_jax._src.objective.leaves import trainable_leaves
 from simplicity_jax._src.objective.model import Model, Weights, split_model
-from simplicity_jax._src.objective.packing import PACKED, Packing, array_means, pack
+from simplicity_jax._src.objective.packing import Packing, pack
 from simplicity_jax._src.objective.weighted import Weighted
 
 LossFn = Callable[[Any, Any], ArrayLike | Weighted]
@@ -31,6 +30,10 @@ NON_FINITE_LOSS = (
 NON_FINITE_GRADIENT = (
     "The gradient of loss_fn is not finite at params, though the loss is. Look for a norm or a "
     "root at 0, and for a NaN that jnp.where hides."
+)
+NO_GRADIENT = (
+    "loss_fn changes with some arrays whose gradient is zero, as behind stop_gradient or a rounding, "
+    "so nothing would hold them. Leave them out with mask."
 )
 
 
@@ -47,7 +50,7 @@ class Arithmetic(NamedTuple):
 
 class Survey(NamedTuple):
     cost: Cost
-    per_example: bool  # whether each example has its own loss
+    num_losses: int  # one for each example, or for each microbatch
     weighted: bool
 
 
@@ -75,22 +78,12 @@ class Objective(struct.PyTreeNode):
         )
         return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
 
-    def in_own_units(self, placement: Placement) -> "Objective":
-        """With each array measured by its root mean square. An array of zeros then never moves."""
-        origin, units, moving = placement.call(_own_units, self, mixes_tasks=True)
-        if not (is_traced(moving) or self.frozen or self.model.masks or np.any(moving)):
-            raise ValueError(
-                "relative localization needs weights that have a size, and all of params "
-                "are zero. Pass localization as a plain number."
-            )
-        return self.replace(model=self.model.replace(weights=origin), units=units, moving=moving)
+    @property
+    def frozen_weights(self) -> Weights:
+        return {name: self.model.fixed[name] for name in self.frozen}
 
-    def zeroed(self) -> "Objective":
-        """With every trainable weight at zero, whether or not it moves."""
-        frozen = {name: self.model.fixed[name] for name in self.frozen}
-        weights, frozen = _zeros((self.origin, frozen))
-        model = self.model.replace(weights=weights, fixed=self.model.fixed | frozen)
-        return self.replace(model=model)
+    def with_frozen(self, frozen: Weights) -> "Objective":
+        return self.replace(model=self.model.replace(fixed=self.model.fixed | frozen))
 
     def unpack(self, position: Weights) -> Weights:
         scaled = position if self.units is None else optax.tree.mul(position, self.units)
@@ -117,8 +110,15 @@ class Objective(struct.PyTreeNode):
 
     def finite_arrays(self, gradient: Weights) -> Bool[Array, " array"]:
         """In the order of `model.array_names`."""
-        flags = jax.tree.map(lambda g: ~jnp.isfinite(g), gradient)
-        return ~self.packing.any_in_each(flags, self.model.array_names)
+        return self.sums(jax.tree.map(lambda g: 0 * g, gradient)) == 0
+
+    def sums(self, tree: Weights) -> Float[Array, " array"]:
+        """Over each array of `params`, in the order of `model.array_names`."""
+        return self.packing.sums(tree, self.model.array_names)
+
+    def spread(self, values: Float[Array, " array"]) -> Weights:
+        """A value for each array of `params`, as a tree that broadcasts against the weights."""
+        return self.packing.spread(values, self.model.array_names, self.origin)
 
     def check_finite(self, loss: ArrayLike, arrays: Bool[Array, " array"]) -> None:
         """Takes whether the loss at w* is finite, and `finite_arrays` of its gradient."""
@@ -134,7 +134,13 @@ class Objective(struct.PyTreeNode):
     def survey(self, batch: Batch) -> Survey:
         """Of a batch like this one."""
         cost, losses, weights = _survey.eval_shape(self, batch)
-        return Survey(cost, losses.shape == (self.data.batch_size,), weights is not None)
+        return Survey(cost, len(losses), weights is not None)
+
+    def with_affordable_batch(self, batch: Batch) -> "Objective":
+        size = self.survey(batch).cost.affordable_batch(self.data.batch_size)
+        return self.replace(
+            data=self.data.replace(batch_size=size + -size % self.arithmetic.microbatches)
+        )
 
     def _losses(self, weights: Weights, examples: PyTree) -> Losses:
         losses = _losses(self.replace(mean_weight=None), weights, examples)[0]
@@ -182,29 +188,12 @@ def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[L
 
 @jax.jit
 def _survey(objective: Objective, batch: Batch) -> tuple[Cost, Losses, Any]:
-    jaxpr = jax.make_jaxpr(objective.losses)(objective.origin, batch).jaxpr
-    moves = [i < len(objective.origin) for i in range(len(jaxpr.invars))]
-    cost = dataclasses.replace(count(jaxpr), polynomial=is_polynomial(jaxpr, moves))
+    cost = count(jax.make_jaxpr(objective.losses)(objective.origin, batch).jaxpr)
     examples = objective.data.examples(batch)
     size, parts = len(jax.tree.leaves(examples)[0]), objective.arithmetic.microbatches
     part = examples if size % parts else jax.tree.map(lambda x: x[: size // parts], examples)
     totals = _losses(objective.replace(mean_weight=None), objective.origin, part)[1]
     return cost, objective.losses(objective.origin, batch), totals
-
-
-@jax.jit
-def _zeros(weights: PyTree) -> PyTree:
-    return jax.tree.map(lambda w: 0 * w, weights)  # unlike a constant, sharded as w is
-
-
-@jax.jit
-def _own_units(objective: Objective) -> tuple[Weights, Weights, Bool[Array, " array"]]:
-    parts, origin = {PACKED: objective.packing.sizes}, objective.origin
-    units = {name: jnp.sqrt(array_means(w**2, parts.get(name))) for name, w in origin.items()}
-    sized = jax.tree.map(lambda unit: unit != 0, units)
-    origin = jax.tree.map(lambda w, unit: jnp.where(unit == 0, 1, w / unit), origin, units)
-    moving = objective.packing.any_in_each(sized, objective.model.array_names)
-    return origin, units, moving & objective.moving
 
 
 def build_objective(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
 
 from simplicity_jax._src.core.devices import Placement, spec_of
 from simplicity_jax._src.objective.model import Model, Weights
@@ -44,16 +45,25 @@ class Packing:
                     )
         return weights
 
-    def any_in_each(self, flags: dict[str, jax.Array], names: Sequence[str]) -> jax.Array:
-        """For each name, whether its array has a true entry in the packed `flags`."""
-        large = [name for name in flags if name != PACKED]
-        found = [flags[name].any()[None] for name in large]
+    def sums(self, tree: Weights, names: Sequence[str]) -> Float[Array, " array"]:
+        """For each name, the sum of its array in the packed `tree`; 0 if it is not there."""
+        large = [name for name in tree if name != PACKED]
+        found = [tree[name].sum()[None] for name in large]
         if self.names:
-            owner = np.repeat(np.arange(len(self.names), dtype=np.int32), self.sizes)
-            found.append(jnp.zeros(len(self.names), bool).at[owner].max(flags[PACKED]))
+            found.append(_segment_sums(tree[PACKED], self.sizes))
         place = {name: i for i, name in enumerate([*large, *self.names])}
         rows = np.array([place.get(name, -1) for name in names])
-        return jnp.concatenate([*found, jnp.zeros(1, bool)])[rows]
+        return jnp.concatenate([*found, jnp.zeros(1, found[0].dtype)])[rows]
+
+    def spread(
+        self, values: Float[Array, " array"], names: Sequence[str], like: Weights
+    ) -> Weights:
+        """A value for each name, as a tree that broadcasts against the packed tree `like`."""
+        place = {name: i for i, name in enumerate(names)}
+        owners = {name: place[name] for name in like if name != PACKED}
+        if self.names:
+            owners[PACKED] = np.repeat(np.int32([place[name] for name in self.names]), self.sizes)  # type: ignore
+        return {name: values[owner].astype(like[name].dtype) for name, owner in owners.items()}
 
 
 def pack(model: Model, order: list[str], placement: Placement) -> tuple[Model, Packing]:
@@ -88,9 +98,16 @@ def array_means(x: jax.Array, sizes: Sequence[int] | None) -> jax.Array:
     """The mean of x; or, where x joins arrays of these sizes, for each entry that of its own."""
     if sizes is None:
         return x.mean()
-    owner = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-    totals = jax.ops.segment_sum(x, owner, len(sizes), indices_are_sorted=True)
-    return (totals / np.array(sizes, x.dtype)).at[owner].get(mode="promise_in_bounds")
+    means = _segment_sums(x, sizes) / np.array(sizes, x.dtype)
+    return means.at[_owners(sizes)].get(mode="promise_in_bounds")
+
+
+def _segment_sums(x: jax.Array, sizes: Sequence[int]) -> jax.Array:
+    return jax.ops.segment_sum(x, _owners(sizes), len(sizes), indices_are_sorted=True)
+
+
+def _owners(sizes: Sequence[int]) -> np.ndarray:
+    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
 
 
 @jax.jit

@@ -8,9 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from simplicity_jax._src.core.checks import Scalar
-from simplicity_jax._src.core.control import for_each, is_traced
-from simplicity_jax._src.core.devices import vary_like
-from simplicity_jax._src.objective.data import Batch, Feed, fill
+from simplicity_jax._src.core.control import for_each, is_traced, vary_like
+from simplicity_jax._src.objective.data import Batch, Feed
 from simplicity_jax._src.objective.model import depends
 from simplicity_jax._src.objective.objective import Objective
 from simplicity_jax._src.objective.passes import fold_over_data
@@ -20,7 +19,7 @@ _MOST_SAMPLED = 2**16  # examples, where data cannot be passed over
 
 def weigh(objective: Objective, feed: Feed, first: Batch) -> Objective:
     """The objective with its `mean_weight`, if its loss is weighted. `first` is any batch."""
-    if not objective.survey(first).weighted:
+    if objective.mean_weight is not None or not objective.survey(first).weighted:
         return objective
     if depends(lambda w: objective.example_weights(w, first), objective.origin):
         raise ValueError("The weights of sj.weighted depend on params. Take them from the batch.")
@@ -41,19 +40,18 @@ def _mean_weight(objective: Objective, feed: Feed) -> Scalar:
 
     def sample(total: Scalar, number: Any) -> Scalar:
         key = jax.random.key_data(jax.random.fold_in(jax.random.key(0), number))
-        shares = (number * data.batch_size + np.arange(data.batch_size) < count) / count
-        return _add(total, objective, fill(feed, Batch(key=key), number), shares)
+        return _add(total, objective, Batch(key=key), 1 / (count * data.batch_size))
 
     if data.indexed:
         return fold_over_data(visit, zero, data, feed, width=1, per_example=True, traced=traced)
-    count = min(data.n, _MOST_SAMPLED) if feed else _MOST_SAMPLED  # one epoch gives the exact mean
-    return for_each(sample, zero, np.arange(-(-count // data.batch_size)), traced)
+    count = -(-_MOST_SAMPLED // data.batch_size)
+    return for_each(sample, zero, np.arange(count), traced)
 
 
 _compiled_mean_weight = jax.jit(_mean_weight)
 
 
 @jax.jit  # which drops the model from the program, as the weights do not depend on it
-def _add(total: Scalar, objective: Objective, batch: Batch, shares: Array) -> Scalar:
+def _add(total: Scalar, objective: Objective, batch: Batch, shares: Any) -> Scalar:
     weights = objective.example_weights(objective.origin, batch)
     return total + (weights * shares).sum().astype(total.dtype)

@@ -14,33 +14,36 @@ from simplicity_jax._src.samplers.stiffness import Stiffness
 class Local(Protocol):
     """What a sampler may know of U(w) = nbeta L(w) + gamma/2 |w - w*|^2 at the current step.
 
-    Gradients are computed only when read, and each is counted in the result.
+    The loop has taken the gradients among these. Only `gradient_at` and `potential` run the model.
     """
 
     step: Int[Array, ""]
     burn_in: int
     num_steps: int
     origin: Weights  # w*
+    mode: Weights  # where the chain started, and what the trace is measured from
     parts: Mapping[str, Sequence[int]]  # for a vector that joins small arrays, their sizes
     nbeta: Scalar
     localization: Scalar
+    temperature: Scalar  # 1; or 0, where the default sampler descends to the mode
     dimension: Scalar | float  # how many weights move
     resolution: float  # machine epsilon of the dtype that the loss is computed in
+    stiffness: Stiffness | None  # the stiffest directions, for a sampler that `uses_stiffness`
 
-    @property
-    def excess(self) -> Scalar:
-        """nbeta (L(w) - L(w*)) on this step's batch."""
+    # On this step's batch:
+    excess: Scalar  # nbeta (L(w) - L(mode))
+    loss_gradient: Weights  # of L alone
+    gradient: Weights  # of U
 
-    @property
-    def loss_gradient(self) -> Weights:
-        """The gradient of L alone, on this step's batch."""
-
-    @property
-    def gradient(self) -> Weights:
-        """The gradient of U, on this step's batch."""
+    # In `adapt`, for a sampler that `probes`, the gradient of U:
+    second_gradient: Weights  # on a second, independent batch
+    probed_gradient: Weights  # at the position plus what `probe` gives
 
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
-        """The gradient of U anywhere. In `adapt`, batch 1 is a second, independent batch."""
+        """The gradient of U anywhere. In `adapt`, batch 1 is a second, independent batch.
+
+        Each call compiles the model again. One inside a loop of your own counts only once.
+        """
 
     def inner(self, first: Weights, second: Weights) -> Scalar:
         """The inner product over the weights that move."""
@@ -49,14 +52,7 @@ class Local(Protocol):
         """position - start."""
 
     def potential(self, position: Weights) -> Scalar:
-        """U - U(w*) on this step's batch, as a differentiable function."""
-
-    # The rest serves the default sampler, and may change.
-    _exact: bool  # whether every batch is all the data
-    _stiffness: Stiffness | None
-
-    def _energy_at(self, position: Weights) -> tuple[Scalar, Weights]:
-        """`excess` and `gradient` anywhere."""
+        """U, less a constant, on this step's batch, as a differentiable function."""
 
 
 class StepScales(NamedTuple):
@@ -93,9 +89,13 @@ class Sampler(struct.PyTreeNode):
 
     adapts: ClassVar[bool] = False  # whether to call `adapt`
     full_batch: ClassVar[bool] = False  # whether every step needs all the data
-    prefers_control_variates: ClassVar[bool] = False
+    probes: ClassVar[bool] = False  # whether to call `probe`, and take two gradients for `adapt`
+    uses_stiffness: ClassVar[bool] = False
+    prefers_control_variates: ClassVar[bool] = False  # also with baseline="start"
+    # The localization starts this many times too strong, and is true from half of burn-in on.
+    release: ClassVar[int] = 1
     # False lets `burn_in` and `num_steps` be traced, so that other lengths share a program.
-    _needs_static_lengths: ClassVar[bool] = True
+    static_lengths: ClassVar[bool] = True
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> PyTree:
         """The state that a chain carries beside its position."""
@@ -106,6 +106,10 @@ class Sampler(struct.PyTreeNode):
     ) -> tuple[Weights, PyTree]:
         """The next position and state."""
         raise NotImplementedError(f"{type(self).__name__} must define step.")
+
+    def probe(self, position: Weights, state: Any, local: Local) -> Weights:
+        """The offset from `position` at which `adapt` wants `local.probed_gradient`."""
+        raise NotImplementedError(f"{type(self).__name__} must define probe.")
 
     def adapt(self, key: PRNGKeyArray, position: Weights, state: Any, local: Local) -> PyTree:
         """Retune the state. Called before each of the first few steps, then before every 25th."""
@@ -123,6 +127,6 @@ class Sampler(struct.PyTreeNode):
         """
         return {}
 
-    def _soften(self, state: Any, local: Local, tree: Weights, power: float = 0.5) -> Weights:
-        """The symmetric map that stands on both sides of what `scales` gives."""
+    def precondition(self, state: Any, local: Local, tree: Weights) -> Weights:
+        """For a mass that is not diagonal: the symmetric map on both sides of `scales`."""
         return tree

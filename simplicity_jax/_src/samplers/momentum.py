@@ -37,7 +37,7 @@ class Underdamped(Sampler):
     momentum: Scalar
     noise: Noise = struct.field(pytree_node=False)
 
-    _needs_static_lengths: ClassVar[bool] = False
+    static_lengths: ClassVar[bool] = False
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> Weights:
         return draw_noise(key, position, self.noise)
@@ -66,7 +66,7 @@ class SGNHT(Sampler):
     diffusion: Scalar
     noise: Noise = struct.field(pytree_node=False)
 
-    _needs_static_lengths: ClassVar[bool] = False
+    static_lengths: ClassVar[bool] = False
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> ThermostatState:
         return ThermostatState(draw_noise(key, position, self.noise), jnp.asarray(self.diffusion))

@@ -18,7 +18,7 @@ class SGLD(Sampler):
     step_size: Scalar
     noise: Noise = struct.field(pytree_node=False)
 
-    _needs_static_lengths: ClassVar[bool] = False
+    static_lengths: ClassVar[bool] = False
 
     def step(
         self, key: PRNGKeyArray, position: Weights, state: tuple[()], local: Local
@@ -36,7 +36,7 @@ class RMSPropSGLD(Sampler):
     stabilizer: Scalar
     noise: Noise = struct.field(pytree_node=False)
 
-    _needs_static_lengths: ClassVar[bool] = False
+    static_lengths: ClassVar[bool] = False
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> Weights:
         return optax.tree.zeros_like(position)

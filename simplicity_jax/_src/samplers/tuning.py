@@ -31,29 +31,26 @@ class Probe(NamedTuple):
 
     curvature: Scalar
     noise: Scalar
-    spread: Scalar  # the root mean square of w - w*
+    spread: Scalar  # the root mean square of w - m
 
 
 def retune(
-    old: Tuning, probe: Probe, step_size: Scalar, heat_share: Scalar, adjusted: bool, local: Local
+    old: Tuning, probe: Probe, step_size: Scalar, heat_share: Scalar, local: Local
 ) -> Tuning:
     curvature, noise, spread = probe
     first, early = local.step == 0, local.step <= _FIRST_STEPS
     tuning = local.step < jnp.maximum(local.burn_in, _FIRST_STEPS)
-    if adjusted:
-        step_size = 2 * step_size  # a rejection costs only time
-        # A step that followed the curvature would hold the chain wherever that is high.
-        usual = (0.95 * old.curvature**0.5 + 0.05 * curvature**0.5) ** 2
-        curvature = jnp.where(early, curvature, usual)
     noise = jnp.where(early | (old.noise == 0), noise, 0.85 * old.noise + 0.15 * noise)
     level = jnp.maximum(jnp.abs(jnp.where(early, local.excess, old.level)), 0.5)
 
     # Low friction reaches slow directions sooner. It must still damp a typical direction
     # critically, forget the start well within burn-in, and leave enough independent draws.
-    critical = old.time_step / jnp.maximum(spread, 1e-30)
+    # A descent has no spread and no draws, and its typical direction is the flattest.
+    hot, flattest = local.temperature > 0, jnp.sqrt(local.localization)
+    critical = old.time_step * jnp.where(hot, 1 / jnp.maximum(spread, 1e-30), flattest)
     forgetful = jnp.maximum(20 / jnp.maximum(local.burn_in, 1), 0.02)
     precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), 0.12)
-    friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, precise), forgetful), 0.7)
+    friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, hot * precise), forgetful), 0.7)
     friction = jnp.where(tuning, friction, old.friction)
 
     # Minibatch noise raises the estimate by mobility * noise / 4. The first half of burn-in
@@ -76,8 +73,6 @@ def retune(
     highest = jnp.minimum(growth * old.time_step, ceiling)
     time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
     time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
-    if adjusted:
-        time_step = jnp.where(tuning, time_step, old.time_step)
     # Injecting less noise by the same share cancels that heat to first order.
     cooling = jnp.minimum(heat * time_step**2 / cool, final)
     new = Tuning(time_step, friction, cooling, ceiling, curvature, noise, *old[-2:])

@@ -13,8 +13,8 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.degree.result import EDResult
 from simplicity_jax._src.io.studies import Result
-from simplicity_jax._src.llc.judging.diagnostics import standard_error
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.judging.statistics import standard_error
 
 _ED_PRECISION = {"num_paths", "matmul_precision"}  # the other settings define the quantity
 _TWO_ERRORS = 0.0455  # the chance of a normal value beyond two standard errors
@@ -36,7 +36,7 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
     A group is a list with one result for each training seed. Its error includes the spread
     between seeds, and `differs` allows for how few they are, by Welch's test.
 
-    Results at another gamma, nbeta or ED setting are of another quantity. The comparison is then
+    Results at another gamma, nbeta, baseline or ED setting are of another quantity. The comparison is then
     not `ok`, and a direct call warns.
     """
     groups: list[Any] = [list(x) if isinstance(x, list | tuple) else [x] for x in (first, second)]
@@ -80,11 +80,12 @@ def _agreements(first: Any, second: Any) -> dict[str, Any]:
     if isinstance(first, EDResult):
         names = sorted(first.settings.keys() - _ED_PRECISION)
         return {name: first.settings[name] == second.settings.get(name) for name in names}
-    kind = first.settings.get("relative") == second.settings.get("relative")
     xp = jnp if is_traced(first, second) else np  # which has nothing to compile
+    kind = xp.equal(first.relative, second.relative)
     return {
         "localization": kind & xp.isclose(first.localization, second.localization, 1e-5, 0),
         "nbeta": xp.isclose(first.nbeta, second.nbeta, 1e-5, 0),
+        "baseline": xp.asarray(first.settings["baseline"] == second.settings["baseline"]),
     }
 
 
@@ -97,11 +98,18 @@ def _of_pair(first: Result, second: Result) -> tuple[Scalar, Scalar, Bool[Array,
     if one.shape == other.shape and isinstance(first, EDResult):
         stderr = jnp.std(other - one, ddof=1) / len(one) ** 0.5
     elif one.shape == other.shape:
-        change = jnp.asarray(other) - one
-        paired = jax.jit(standard_error)(change, jnp.ones(len(change), bool))
-        stderr = jnp.where(jnp.isfinite(paired), paired, stderr)
+        stderr *= _unshared(one, other)
     difference = jnp.asarray(reading(second)[0] - reading(first)[0])
     return difference, stderr, jnp.abs(difference) > 2 * stderr
+
+
+@jax.jit
+def _unshared(one: Float[Array, "chain draw"], other: Float[Array, "chain draw"]) -> Scalar:
+    """The share of two runs' errors that does not cancel through their common key."""
+    kept = jnp.ones(len(one), bool)
+    first, second, both = (standard_error(x, kept) for x in (one, other, other - one))
+    share = both / jnp.hypot(first, second)
+    return jnp.where(jnp.isfinite(share), share, 1)
 
 
 @jax.jit

@@ -13,6 +13,7 @@ from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.toolkit.comparison import differences
 from simplicity_jax._src.toolkit.tracking import Tracker, curve
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def sensitivity(
         ax.errorbar(x, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label or None)
         _mark_faults(ax, x, llc, ok)
         _mark_regimes(ax, x, llc, lines(_regime(result))[i])
-    relative = against == "localization" and result.settings.get("relative")
+    relative = against == "localization" and np.all(result.relative)
     ax.set(
         xlabel="relative localization" if relative else against,
         ylabel="LLC",
@@ -76,6 +77,7 @@ def sensitivity(
 
 def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "Axes":
     """A bar for each entry of `llc_by_layer` or `llc_by_head`."""
+    _check_one_setting(results)
     ax, rows = _axes(ax), np.arange(len(results))
     llc, stderr, ok = (
         np.array([getattr(result, field) for result in results.values()])
@@ -96,6 +98,7 @@ def by_head(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "A
     places = [(match[1] or "", int(match[2])) for match in found if match]
     if not places or len(places) < len(results):
         raise ValueError('results must come from llc_by_head, with names like "layer/head_0".')
+    _check_one_setting(results)
     ax, layers = _axes(ax), list(dict.fromkeys(layer for layer, _ in places))
     rows, columns = np.array([(layers.index(layer), head) for layer, head in places]).T
     grid = np.full((len(layers), columns.max() + 1), np.nan)
@@ -126,6 +129,7 @@ def along_training(
     ax = _axes(ax)
     for i, name in enumerate(names):
         steps, values, errors, ok = curve(history, name)
+        _check_one_setting({f"step {step}": history[step][name] for step in steps})
         side: Any = ax.twinx() if i else ax
         side.plot(steps, values, "o-", ms=3, color=f"C{i}")
         side.fill_between(steps, values - 2 * errors, values + 2 * errors, color=f"C{i}", alpha=0.2)
@@ -140,9 +144,7 @@ def along_training(
 def calibration(found: Calibration, *, ax: "Axes | None" = None) -> "Axes":
     """Each model's short runs against gamma, with the `LOCAL` range and the choice."""
     ax, trials = _axes(ax), found.trials
-    short = np.isclose(trials["nbeta"], found.nbeta) & (
-        trials["num_steps"] == trials["num_steps"][0]
-    )
+    short = np.isclose(trials["nbeta"], found.nbeta) & ~trials["is_check"]
     for model in (models := np.unique(trials["model"])):
         rows = np.flatnonzero(short & (trials["model"] == model))
         rows = rows[np.argsort(trials["gamma"][rows])]
@@ -218,3 +220,13 @@ def _regime(result: Any) -> Any:
 def _legend(ax: "Axes") -> None:
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
+
+
+def _check_one_setting(results: Mapping[Any, Any]) -> None:
+    names = [name for name, result in results.items() if isinstance(result, LLCResult)]
+    for name in names[1:]:
+        if changed := differences(results[names[0]], results[name]):
+            raise ValueError(
+                f"{names[0]} and {name} differ in {', '.join(changed)}, so they are different "
+                "quantities. Draw them apart, or measure all at one setting."
+            )

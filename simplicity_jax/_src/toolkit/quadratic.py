@@ -11,8 +11,8 @@ import optax
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from simplicity_jax._src.core.checks import Scalar, check_count, check_size
-from simplicity_jax._src.llc.arguments import read_quantity
+from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
+from simplicity_jax._src.llc.arguments import read_nbeta
 from simplicity_jax._src.llc.localization import Localization, read_localization
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.toolkit.surface import Surface, Tridiagonal
@@ -94,7 +94,8 @@ def quadratic_llc(
     check_count("num_probes", num_probes, minimum=2)
     gamma, is_relative = read_localization(localization)
     surface = Surface(key, loss_fn, params, data, batch_size, mask, is_relative)
-    nbeta, gamma = read_quantity(nbeta, gamma, surface.objective.data.n)
+    nbeta = read_nbeta(nbeta, surface.objective.data.n)
+    gamma = check_positive("localization", gamma, allow_zero=True)
 
     def probe(carry: None, i: Any) -> tuple[None, Float[Array, " 4"]]:
         start = surface.random(i, "rademacher")

@@ -14,9 +14,9 @@ from matfree import decomp
 
 from simplicity_jax._src.core.backend import habits
 from simplicity_jax._src.core.checks import Scalar, check_count, check_size
-from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.core.devices import vary_like
+from simplicity_jax._src.core.control import is_traced, vary_like
 from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.llc import choosing
 from simplicity_jax._src.objective.cost import count
 from simplicity_jax._src.objective.data import Batch, Feed, fill, open_data
 from simplicity_jax._src.objective.masks import select_weights
@@ -54,12 +54,14 @@ class Surface:
         selection = select_weights(mask, params)
         self.objective, placement = build_objective(loss_fn, params, selection, opened)
         if in_own_units:
-            self.objective = self.objective.in_own_units(placement)
+            self.objective = choosing.in_own_units(
+                loss_fn, params, data, batch_size=opened.batch_size, mask=mask
+            )
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
-        cost, per_example, _ = self.objective.survey(first := fill(feed, first))
+        cost, num_losses, _ = self.objective.survey(first := fill(feed, first))
         self.objective = weigh(self.objective, feed, first)
-        self._source = _Source(self.objective, feed, per_example, self.traced)
+        self._source = _Source(self.objective, feed, num_losses == opened.batch_size, self.traced)
         backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
         self._on_host = backend.loops_are_slow or feed is not None
         self.baseline, slope = self.loss_and_gradient(self.origin)

@@ -15,6 +15,8 @@ from simplicity_jax._src.io import training
 from simplicity_jax._src.io.folder import as_folder
 from simplicity_jax._src.io.history import HistoryFile, weights_fingerprint
 from simplicity_jax._src.io.studies import History, Result
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.localization import holding
 from simplicity_jax._src.toolkit.comparison import reading
 from simplicity_jax._src.toolkit.repeats import changes, other_settings, reproduces
 
@@ -35,7 +37,8 @@ class Tracker:
     Sharing the random numbers keeps the curves smooth. Each measure compiles once, as long as it
     passes the same `loss_fn` or `apply_fn` object on.
 
-    A curve holds one quantity along one run. A measure that has changed is refused by a
+    A curve holds one quantity along one run. Where a measure leaves `localization` or `baseline`
+    to the library, it keeps those of its first result. A measure that has changed is refused by a
     `ValueError`, whose `results` holds what it gave. When training goes back and comes to other
     weights, the steps from there on leave the history, of which a copy is kept.
 
@@ -152,7 +155,12 @@ class Tracker:
         return _metrics({name: self.history[step][name] for name in self._measures})
 
     def _measure(self, params: Any, names: Collection[str]) -> Row:
-        return {name: fn(self._key, params) for name, fn in self._measures.items() if name in names}
+        results = {}
+        for name in (name for name in self._measures if name in names):
+            last = next((row[name] for row in reversed(self.history.values()) if name in row), None)
+            with holding(_setting(last)):
+                results[name] = self._measures[name](self._key, params)
+        return results
 
     def _check_measures(self, like: Any) -> set[str]:
         """Measures the stored weights again. Returns the measures that give the same as then."""
@@ -219,6 +227,12 @@ class Tracker:
         self.earlier.append(dict(self.history))
         where = self._file.set_aside(self.history) if self._file else "the tracker's .earlier"
         return f"The history as it was is in {where}."
+
+
+def _setting(result: Any) -> dict[str, Any]:
+    if not isinstance(result, LLCResult) or np.ndim(result.llc):
+        return {}
+    return {"localization": result.gamma, "baseline": result.settings["baseline"]}
 
 
 def _metrics(results: Row) -> dict[str, float]:

@@ -3,36 +3,39 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from simplicity_jax._src.core.checks import check_choice, check_count
+from simplicity_jax._src.core.checks import check_choice
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc.analyses.calibration import Calibration
-from simplicity_jax._src.llc.estimator import estimate_llc, quietly
-from simplicity_jax._src.llc.judging import regime as limits
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly, with_defaults
+from simplicity_jax._src.llc.judging import regime
+from simplicity_jax._src.llc.judging.advice import remedy
+from simplicity_jax._src.llc.judging.checks import scale_of
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.llc.judging.status import Status, gravest
 from simplicity_jax._src.llc.localization import Relative
+from simplicity_jax._src.llc.outcome import prepared
+from simplicity_jax._src.llc.plan import Plan, make_plan
+from simplicity_jax._src.llc.preparation.ladder import GAMMAS
+from simplicity_jax._src.llc.resuming import stored_or
+from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import trainable_leaves
-from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.objective import LossFn
 
-# gamma is 10^(notch / 2). At a relative gamma of 1, ignored weights wander by their own size.
-_RELATIVE_NOTCHES, _PLAIN_NOTCHES, _FIRST_NOTCH = range(1, 25), range(-6, 29), 4
-_PILOT_SHARE = 0.075  # of an ordinary run
-_SHORTEST_PILOT = 60
-_KEEPS_SHARE, _KEEPS_DISTANCE = 0.1, 0.5  # the chains then keep the function well
+Trials = dict[str, np.ndarray]  # columns
 _WANTED_ERROR = 0.02
+_FIRST_BATCH = 32  # with control variates, a small batch reaches an answer in the least work
 _MOST_NBETAS = 3
 _CHOSEN_HERE = {"localization", "burn_in", "tolerance"}
+_EVIDENCE = "prior_ratio", "relative_distance", "loss_share", "explored"
 
 
 def calibrate(
@@ -50,17 +53,17 @@ def calibrate(
 ) -> Calibration:
     """Find a localization whose regime is `LOCAL`, with a batch size and a number of steps.
 
-    Short runs find where the chains stop leaving the minimum, and where gamma starts to dominate.
-    Between those, it takes the least gamma at which the chains keep the function well, and checks
-    that with a run of ordinary length. It warns if no setting is `LOCAL`.
+    One chain for each model walks down the decades of gamma. Among the rungs that reached
+    equilibrium, it takes the weakest that is well clear of `FAR` for every model, and checks that
+    with a full estimate. It warns if no setting is `LOCAL`.
 
     Args:
       key, loss_fn, params, data, progress: as for `estimate_llc`.
       others: more checkpoints or models that the one choice must serve.
-      nbeta: a number, None for n / log n, or "auto" to change that tenfold where it helps.
+      nbeta: a number, None for n / log n, or "auto" to raise that tenfold where it helps.
       relative: whether to look for a `relative` localization. Weights that are all zero get a
         plain one.
-      num_steps: the length of an ordinary run. The search costs about three of those.
+      num_steps: the length of an ordinary run. The search costs at most two of those.
       options: for every run, such as `mask`, `devices`, `n` or a `batch_size` to keep. With
         `checkpoint_dir`, each run has a folder there, and the same call resumes the search.
 
@@ -84,211 +87,169 @@ def calibrate(
     models = [params, *others]
     if is_traced(key, models, nbeta):
         raise ValueError("calibrate chooses each run from the last. Call it outside jit and vmap.")
-    relative = relative and all(_has_size(model, options.get("mask")) for model in models)
+    relative = relative and all(map(_has_size, models))
+    data, options = read_once(data, options | {"num_steps": num_steps, "progress": False})
+    options["nbeta"] = None if isinstance(nbeta, str) else nbeta
+    search = _Search(key, loss_fn, data, options, relative)
 
-    def run(model: int, gamma: float, **chosen: Any) -> LLCResult:
-        given: Any = options | chosen | {"localization": Relative(gamma) if relative else gamma}
-        if (folder := options.get("checkpoint_dir")) is not None:
-            name = f"model{model}_gamma{gamma}_nbeta{chosen['nbeta']}_steps{chosen['num_steps']}"
-            given["checkpoint_dir"] = f"{os.fspath(folder)}/{name}"
-        try:
-            result = estimate_llc(key, loss_fn, models[model], data, progress=False, **given)
-        except Exception as error:
-            if model:
-                error.add_note(f"Here params is others[{model - 1}].")
-            raise
-        # What the first run chose holds for the others, which then share its programs.
-        options["batch_size"] = result.settings["batch_size"]
-        if (corrected := result.tuned.get("control_variates")) is not None:
-            options["control_variates"] = bool(corrected[0])
-        bar.update()
-        return result
-
-    may_grow, hidden = options.get("batch_size") is None, not progress or jax.process_index() > 0
-    notches = _RELATIVE_NOTCHES if relative else _PLAIN_NOTCHES
+    hidden, walked = not progress or jax.process_index() > 0, []
     with (
         quietly(),
         tqdm(desc="Calibrating", unit="run", delay=3, leave=False, disable=hidden) as bar,
     ):
-        search = _Search(run, len(models), notches, check_count("num_steps", num_steps))
-        best = search.at(None if isinstance(nbeta, str) else nbeta)
-        for _ in range(_MOST_NBETAS - 1 if isinstance(nbeta, str) else 0):
-            if (
-                best.factor == 1
-                or (other := search.at(best.nbeta * best.factor)).strain >= best.strain
-            ):
+        for attempt in range(_MOST_NBETAS if isinstance(nbeta, str) else 1):
+            if attempt:
+                search.options["nbeta"] *= 10
+            for i, model in enumerate(models):
+                walked.append(search.walk(i, model))
+                bar.update()
+            rungs = _join(walked[-len(models) :])
+            gamma, local_range = _choose(rungs, len(models))
+            if local_range:
                 break
-            best = other
-        best, checked = search.check(best)
+        at_choice = {name: column[rungs["gamma"] == gamma] for name, column in rungs.items()}
+        model = int(at_choice["model"][np.argmax(np.nan_to_num(at_choice["loss_share"]))])
+        checks, steps = search.check(model, models[model], gamma, at_choice["llc"].min())
 
-    size, n = options["batch_size"], checked.result.settings["n"]
-    status = Status(int(checked.result.status.max()))
-    grows = may_grow and status == Status.NOISY_GRADIENTS and not callable(data)
     found = Calibration(
-        gamma=_gamma(best.notch),
-        local_range=(_gamma(best.low), _gamma(best.high)) if best.low <= best.high else None,
-        nbeta=best.nbeta,
-        status=int(status),
-        trials=_columns(search.trials),
+        gamma=gamma,
+        local_range=local_range if checks[-1].regime == Regime.LOCAL else None,
+        nbeta=search.options["nbeta"],
+        status=int(gravest(checks[-1].status)),
+        trials=_join(walked + [_row(model, gamma, result) for result in checks]),
         relative=relative,
-        batch_size=max(min(4 * size, n - n % size), size) if grows else size,
-        num_steps=_enough_steps(checked, search.pilot(checked.model, best.notch, best.nbeta)),
+        batch_size=search.options["batch_size"],
+        num_steps=steps,
     )
     if not found.ok:
         warnings.warn(found.message, RuntimeWarning, stacklevel=2)
     return found
 
 
-class _Trial(NamedTuple):
-    model: int
-    notch: int
-    result: LLCResult  # of NumPy arrays
-
-    @property
-    def looseness(self) -> float:
-        """Up to 1, the chains keep the function well."""
-        found = self.result.diagnostics
-        ratios = found.loss_share / _KEEPS_SHARE, found.relative_distance / _KEEPS_DISTANCE
-        return math.inf if np.isnan(self.result.llc) else float(np.nan_to_num(ratios).max())
-
-    @property
-    def is_surely_flat(self) -> bool:
-        is_unsure = self.result.diagnostics.slope_stderr > limits.MAX_SLOPE_ERROR
-        return bool(self.result.regime == Regime.CURVATURE_ONLY and not is_unsure)
-
-    @property
-    def strain(self) -> float:
-        """How near it is to an end of the `LOCAL` regime, which is at about 1."""
-        slope = float(limits.curvature_slope(self.result.llc, self.result.diagnostics))
-        looseness = self.looseness * _KEEPS_SHARE / limits.MAX_SHARE
-        is_outside = bool(self.result.regime != Regime.LOCAL)
-        return max(slope / limits.MAX_SLOPE, looseness**0.5) + is_outside
-
-
-class _Choice(NamedTuple):
-    nbeta: float
-    low: int  # the notches from `low` to `high` are LOCAL
-    high: int
-    notch: int
-    strain: float
-    factor: float  # by which to change nbeta for a better choice
-
-
 class _Search:
     def __init__(
-        self, run: Callable[..., LLCResult], num_models: int, notches: range, num_steps: int
+        self, key: PRNGKeyArray, loss_fn: LossFn, data: Any, options: dict[str, Any], relative: bool
     ) -> None:
-        self._run, self._models, self._notches = run, range(num_models), notches
-        self._num_steps = num_steps
-        self._pilot_steps = min(max(round(_PILOT_SHARE * num_steps), _SHORTEST_PILOT), num_steps)
-        self._pilots: dict[tuple[int, int, float | None], _Trial] = {}
-        self.trials: list[_Trial] = []
+        self._key, self._loss_fn, self._data, self._relative = key, loss_fn, data, relative
+        self._folder, self.options = options.pop("checkpoint_dir", None), options
+        self._may_grow = options.get("batch_size") is None and not callable(data)
 
-    def pilot(self, model: int, notch: int, nbeta: float | None) -> _Trial:
-        if (model, notch, nbeta) not in self._pilots:
-            trial = self._try(model, notch, nbeta, self._pilot_steps)
-            for name in (nbeta, float(trial.result.nbeta)):
-                self._pilots[model, notch, name] = trial
-        return self._pilots[model, notch, nbeta]
+    def walk(self, index: int, model: Any) -> Trials:
+        """A row for each rung that was walked."""
+        try:
+            plan = self._plan(model)
+            if self.options.get("batch_size") is None:
+                self.options["batch_size"] = (
+                    _first_batch(plan) if self._may_grow else plan.objective.data.batch_size
+                )
+                plan = self._plan(model)
+            self.options["nbeta"] = float(plan.nbeta)
+            rungs = stored_or(self._place(f"walk_model{index}_nbeta{plan.nbeta}"), plan, _walk)
+        except Exception as error:
+            if index:
+                error.add_note(f"Here params is others[{index - 1}].")
+            raise
+        count = len(rungs["gamma"])
+        return rungs | {"model": np.full(count, index), "nbeta": np.full(count, plan.nbeta)}
 
-    def at(self, nbeta: float | None) -> _Choice:
-        nbeta = float(self.pilot(0, _FIRST_NOTCH, nbeta).result.nbeta)
+    def check(
+        self, index: int, model: Any, gamma: float, least: float
+    ) -> tuple[list[LLCResult], int]:
+        """Estimates of growing length until one is good, and the steps that would be.
 
-        def edge(holds: Callable[[_Trial], Any], notches: range, guess: int) -> int:
-            """The first of `notches` from which it holds for every model."""
-            for model in self._models:
-                guess = _first(lambda k, m=model: holds(self.pilot(m, k, nbeta)), notches, guess)  # type: ignore[misc]
-                notches = range(guess, notches.stop, notches.step)
-            return guess
+        `least` is the smallest estimate among the models, which has the largest relative error.
+        """
+        longest, results = self.options["num_steps"], []
+        steps, budget = -(-longest // 4), 3 * longest // 2
+        while steps <= budget:
+            name = f"model{index}_gamma{gamma}_nbeta{self.options['nbeta']}_steps{steps}"
+            given = {"num_steps": steps, "checkpoint_dir": self._place(name)}
+            given |= {"localization": Relative(gamma) if self._relative else gamma}
+            result = estimate_llc(
+                self._key, self._loss_fn, model, self._data, **self.options | given
+            )
+            results.append(result := jax.device_get(result.replace(observables={})))
+            error = result.stderr / np.sqrt(
+                scale_of(result.llc) * scale_of(np.fmin(least, result.llc))
+            )
+            option, value = remedy(result) or (None, None)
+            if option == "batch_size" and self._may_grow:
+                self.options["batch_size"] = value
+            elif result.ok and error <= _WANTED_ERROR:
+                break
+            budget -= steps
+            factor = np.nan_to_num((error / _WANTED_ERROR) ** 2, nan=2)
+            wanted = max(
+                steps * 2 ** math.ceil(math.log2(np.clip(factor, 2, 32))),
+                value if option == "num_steps" else 0,
+            )
+            # A run too long to check is only advised, once one of ordinary length has been tried.
+            steps = min(wanted, 8 * longest if steps >= longest else longest)
+        return results, steps
 
-        top = self._notches[-1]
-        low = min(edge(lambda t: t.result.regime != Regime.FAR, self._notches, _FIRST_NOTCH), top)
-        high = edge(lambda t: t.result.regime == Regime.LOCAL, range(top, low - 1, -1), low + 2)
-        # Where noise alone emptied the range, the edge of FAR is not the nearest to LOCAL.
-        is_unsure = high < low and not any(
-            self.pilot(model, low, nbeta).is_surely_flat for model in self._models
-        )
-        last = top if is_unsure else high
-        kept = edge(lambda t: t.looseness <= 1, range(low, last), low + 1) if low < last else low
+    def _plan(self, model: Any) -> Plan:
+        given = self.options | {"localization": Relative(1.0) if self._relative else 1.0}
+        return make_plan(self._key, self._loss_fn, model, self._data, with_defaults(given))
 
-        def strain(notch: int) -> float:
-            return max(self.pilot(model, notch, nbeta).strain for model in self._models)
-
-        # The end of the range is in doubt, so there the notch before may be the better one.
-        notch = min((kept, kept - 1), key=strain) if low < kept == high else kept
-        trials = [self.pilot(model, notch, nbeta) for model in self._models]
-        descends = any(Status.NOT_A_MINIMUM in trial.result.status for trial in trials)
-        cramped = strain(notch) > 0.7
-        factor = 0.1 if descends else 10 if cramped else 1
-        return _Choice(nbeta, low, high, notch, strain(notch) + descends / 2, factor)
-
-    def check(self, choice: _Choice) -> tuple[_Choice, _Trial]:
-        """By a long run of the model that is hardest. Short ones can mistake where the ends are."""
-        while True:
-            pilots = [self.pilot(model, choice.notch, choice.nbeta) for model in self._models]
-            model = max(pilots, key=lambda trial: trial.strain).model
-            trial = self._try(model, choice.notch, choice.nbeta, self._num_steps)
-            if trial.result.regime == Regime.LOCAL or choice.low > choice.high:
-                return choice, trial
-            if trial.result.regime == Regime.FAR:
-                choice = choice._replace(low=choice.notch + 1)
-            else:
-                choice = choice._replace(high=choice.notch - 1)
-            if choice.low > choice.high:
-                return choice, trial
-            choice = choice._replace(notch=min(max(choice.notch, choice.low), choice.high))
-
-    def _try(self, model: int, notch: int, nbeta: float | None, num_steps: int) -> _Trial:
-        result = self._run(model, _gamma(notch), nbeta=nbeta, num_steps=num_steps)
-        self.trials.append(_Trial(model, notch, jax.device_get(result.replace(observables={}))))
-        return self.trials[-1]
-
-
-def _first(holds: Callable[[int], Any], notches: range, guess: int) -> int:
-    """The first notch from which it holds, or the one after the last, in doubling strides."""
-    fails, found, stride = -1, len(notches), 1
-    index = min(max((guess - notches.start) * notches.step, 0), found - 1)
-    while found - fails > 1:
-        if holds(notches[index]):
-            found, index = index, max(index - stride, 0)
-        else:
-            fails, index = index, index + stride
-        index, stride = index if fails < index < found else (fails + found) // 2, 2 * stride
-    return notches.start + found * notches.step
+    def _place(self, name: str) -> str | None:
+        return None if self._folder is None else f"{os.fspath(self._folder)}/{name}"
 
 
-def _enough_steps(checked: _Trial, pilot: _Trial) -> int:
-    result, steps = checked.result, checked.result.settings["num_steps"]
-    with np.errstate(all="ignore"):
-        error = np.nan_to_num(result.stderr / abs(result.llc))
-    # A shorter run has a shorter burn-in, which is safe only if even the pilot's was enough.
-    settles_early = result.ok and abs(pilot.result.llc - result.llc) < 0.03 * abs(result.llc)
-    unsettled = np.isin(result.status, (Status.NOT_SETTLED, Status.UNEXPLORED)).any()
-    least = 4 if unsettled else 0.5 if settles_early else 1
-    return int(steps * 2 ** math.ceil(math.log2(np.clip((error / _WANTED_ERROR) ** 2, least, 8))))
+def _first_batch(plan: Plan) -> int:
+    data, parts = plan.objective.data, plan.objective.arithmetic.microbatches
+    return data.n if data.whole else min(data.batch_size, _FIRST_BATCH + -_FIRST_BATCH % parts)
 
 
-def _columns(trials: list[_Trial]) -> dict[str, np.ndarray]:
-    def row(trial: _Trial) -> dict[str, Any]:
-        result = trial.result
-        evidence = "temperature_slope", "slope_stderr", "relative_distance", "loss_share"
-        return {
-            "model": trial.model,
-            "gamma": _gamma(trial.notch),
-            "num_steps": result.settings["num_steps"],
-            **{name: getattr(result, name) for name in ("nbeta", "llc", "stderr", "regime")},
-            **{name: getattr(result.diagnostics, name) for name in evidence},
-            "status": result.status.max(),
-            "gradient_evaluations": result.gradient_evaluations.sum(),
-        }
-
-    return jax.tree.map(lambda *values: np.array(values), *map(row, trials))
-
-
-def _has_size(params: Any, mask: Any) -> bool:
-    leaves, chosen = trainable_leaves(params), select_weights(mask, params)
-    return any(jnp.any(jnp.asarray(leaves[name].value) != 0) for name in chosen)
+def _walk(plan: Plan) -> Trials:
+    host = prepared(plan, plan.survey() + plan.choice(walks=True), plan.start(walks=True))
+    rungs, survey = jax.device_get((host.state["ladder"].rungs, host.state["survey"]))
+    columns = {name: getattr(rungs, name) for name in ("llc", "stderr", *_EVIDENCE)} | {
+        "gamma": GAMMAS,
+        "num_steps": rungs.num_steps.astype(int),
+        "status": np.where(rungs.is_settled, int(Status.OK), int(Status.UNEXPLORED)),
+        "regime": regime.classify(rungs.llc, rungs, survey.scale_free),
+        "is_clear": rungs.is_clear > 0,
+        "gradient_evaluations": np.ceil(
+            host.spent * rungs.num_steps / rungs.num_steps.sum()
+        ).astype(int),
+    }
+    return {name: column[rungs.num_steps > 0] for name, column in columns.items()}
 
 
-def _gamma(notch: int) -> float:
-    return float(f"{10 ** (notch / 2):.3g}")
+def _choose(rungs: Trials, num_models: int) -> tuple[float, tuple[float, float] | None]:
+    """From rungs at equilibrium alone: gamma, and the range that is LOCAL for every model."""
+    is_sound, gammas = rungs["status"] == Status.OK, rungs["gamma"]
+
+    def weakest_clear(model: int) -> float:
+        own = rungs["model"] == model
+        return float(gammas[own & is_sound & rungs["is_clear"]].min(initial=gammas[own].max()))
+
+    values, counts = np.unique(
+        gammas[is_sound & (rungs["regime"] == Regime.LOCAL)], return_counts=True
+    )
+    local, gamma = values[counts == num_models].tolist(), max(map(weakest_clear, range(num_models)))
+    if not local:
+        return gamma, None
+    return min(max(gamma, local[0]), local[-1]), (local[0], local[-1])
+
+
+def _row(model: int, gamma: float, result: LLCResult) -> Trials:
+    row = {name: getattr(result, name) for name in ("nbeta", "llc", "stderr", "regime")}
+    row |= {name: getattr(result.diagnostics, name) for name in _EVIDENCE}
+    row |= {"model": model, "gamma": gamma, "num_steps": result.settings["num_steps"]}
+    row |= {
+        "status": int(gravest(result.status)),
+        "gradient_evaluations": result.gradient_evaluations.sum(),
+    }
+    return {name: np.array([value]) for name, value in row.items()}
+
+
+def _join(tables: list[Trials]) -> Trials:
+    """The columns that the last one has. "is_check" tells full estimates from rungs."""
+    joined = {name: np.concatenate([table[name] for table in tables]) for name in tables[-1]}
+    flags = [np.full(len(table["gamma"]), "is_clear" not in table) for table in tables]
+    return joined | {"is_check": np.concatenate(flags)}
+
+
+def _has_size(params: Any) -> bool:
+    return any(np.any(leaf.value != 0) for leaf in trainable_leaves(params).values())

@@ -6,7 +6,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Shaped
 
-from simplicity_jax._src.llc.judging.regime import MAX_SLOPE_ERROR, UNSURE, Regime
+from simplicity_jax._src.llc.judging.advice import Spelling, as_argument
+from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import Localization, Relative
 
@@ -18,10 +19,12 @@ class Calibration(struct.PyTreeNode):
       gamma: the chosen strength of the localization; relative if `relative` is set.
       local_range: the least and the greatest gamma that was `LOCAL` for every model; or None.
       nbeta, batch_size, num_steps: as chosen.
-      status: the `Status` code of the run of ordinary length that checked the choice.
+      status: the `Status` code of the last estimate that checked the choice.
       trials: a column for each of "model", "gamma", "nbeta", "num_steps", "llc", "stderr",
-        "status", "regime", "temperature_slope", "slope_stderr", "relative_distance", "loss_share"
-        and "gradient_evaluations", with a row for each run. Model 0 is `params`.
+        "status", "regime", "prior_ratio", "relative_distance", "loss_share", "explored",
+        "gradient_evaluations" and "is_check". Model 0 is `params`. A row is a rung of a walk,
+        whose "llc" is a quick reading that may be high by the drop from w* to the mode; or, where
+        "is_check" is set, a full estimate.
     """
 
     gamma: float
@@ -50,25 +53,34 @@ class Calibration(struct.PyTreeNode):
 
     @property
     def message(self) -> str:
+        return self.explain(as_argument)
+
+    def explain(self, spell: Spelling) -> str:
         if self.ok:
             fault = Status(self.status)
             checked = f" The run that checked it was {fault.name}: {fault.message}" if fault else ""
             return f"This setting is LOCAL for every model.{checked}"
-        at_nbeta = np.isclose(self.trials["nbeta"], self.nbeta)
-
-        def models(regime: Regime, on_side: np.ndarray) -> list[int]:
-            rows = at_nbeta & on_side & (self.trials["regime"] == regime)
-            return np.unique(self.trials["model"][rows]).tolist()
-
-        gammas = self.trials["gamma"] / self.gamma
-        flat = at_nbeta & (gammas < 3.3) & (self.trials["regime"] == Regime.CURVATURE_ONLY)
-        is_unsure = np.any(self.trials["slope_stderr"][flat] > MAX_SLOPE_ERROR)
+        trials = self.trials
+        # Above its first rung, only the localization holds a model's chains.
+        verdicts = dict.fromkeys(trials["model"].tolist(), Regime.CURVATURE_ONLY.name)
+        for row in np.flatnonzero(
+            np.isclose(trials["nbeta"], self.nbeta) & (trials["gamma"] == self.gamma)
+        ):
+            status, regime = Status(trials["status"][row]), Regime(trials["regime"][row])
+            verdicts[trials["model"][row].item()] = (
+                status.name if status and not regime else regime.name
+            )
+        found = ", ".join(f"model {i} is {name}" for i, name in verdicts.items() if name != "LOCAL")
+        is_unsettled = not {regime.name for regime in Regime if regime} & set(verdicts.values())
+        change = (
+            ("num_steps", 4 * self.num_steps)
+            if is_unsettled
+            else ("nbeta", float(f"{10 * self.nbeta:.2g}"))
+        )
         return (
-            f"No setting is LOCAL for every model. Around gamma = {self.gamma:.3g}, the chains of "
-            f"models {models(Regime.FAR, gammas > 0.3)} leave the minimum, and those of models "
-            f"{models(Regime.CURVATURE_ONLY, gammas < 3.3)} see only its curvature; model 0 is "
-            "params. Pass nbeta='auto' or a larger nbeta, train for longer, or leave those out."
-        ) + f" {UNSURE}" * bool(is_unsure)
+            f"No setting is LOCAL for every model. At gamma = {self.gamma:.3g}, "
+            f"{found or 'the runs disagree'}; model 0 is the first. Pass {spell(*change)}."
+        )
 
     def check(self) -> "Calibration":
         """Raise `RuntimeError` unless `ok`; otherwise return the calibration."""

@@ -84,14 +84,15 @@ def susceptibility(
 ) -> Float[Array, "..."]:
     """The susceptibility of a component C to each probe example x.
 
-        E_C[f (L - l_x)] - E_C[f] E[L - l_x],    f = L - L(w*)
+        E_C[f (L - l_x)] - E_C[f] E[L - l_x],    f = L - L(m)
 
     Args:
       component: a run whose `mask` is C, or the store that `lm.record_losses` wrote of one.
       full: a run in which all weights move.
       loss: the name of both runs' scalar observable L.
       probes: the name of both runs' observable l_x, of any shape. The result has that shape.
-      baseline: L(w*). Give it if the observable L is not the mean loss over `data`.
+      baseline: L(m), where m is what `component` is measured from. By default, the observable's
+        own value there.
 
     Reference: Baker et al., arXiv 2504.18274, in the form that devinterp computes.
     """
@@ -122,7 +123,12 @@ def susceptibility(
             f"Both runs need the same probes; got {gap.shape[2:]} and {full_gap.shape[2:]}."
         )
     if baseline is None:
-        baseline = component.loss if isinstance(component, LLCResult) else component.baseline
+        is_run = isinstance(component, LLCResult)
+        baseline = (
+            component.at_baseline.get(loss, component.baseline_loss)
+            if is_run
+            else component.baseline
+        )
     centred = gap - _mean(full_gap, _finite_chains(full_gap))
     return _mean((mean - baseline) * centred, _finite_chains(gap))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import check_callable, count_examples
-from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.objective.model import TRAINING_MODE, depends
 

@@ -7,8 +7,10 @@ from flax import traverse_util
 from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_count
-from simplicity_jax._src.llc.estimator import estimate_llc
+from simplicity_jax._src.llc.choosing import shared_localization
+from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import (
     Leaf,
     Path,
@@ -41,7 +43,8 @@ def llc_by_layer(
 
     A layer is a module that holds arrays or, given `depth`, a subtree at that depth.
     Arrays that match the pattern `stacked` hold one layer at each index of their first axis, as
-    after `nn.scan` or `nnx.vmap`. The other arguments are those of `estimate_llc`.
+    after `nn.scan` or `nnx.vmap`. The other arguments are those of `estimate_llc`. With no
+    `localization`, all layers get the one that it would choose for the whole model.
     """
     return _estimate_each(layer_masks(params, depth, stacked), key, loss_fn, params, data, options)
 
@@ -129,6 +132,8 @@ def _estimate_each(
 ) -> dict[str, LLCResult]:
     if clash := {"mask", "checkpoint_dir"} & set(options):
         raise ValueError(f"{clash.pop()} applies to one run. Pass it to estimate_llc instead.")
+    data, options = read_once(data, options)
+    options["localization"] = shared_localization(key, loss_fn, params, data, options)
     return {
         name: estimate_llc(key, loss_fn, params, data, mask=mask, **options)
         for name, mask in masks.items()

@@ -12,9 +12,10 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from simplicity_jax._src.core.checks import check_positive
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.io.folder import as_folder
-from simplicity_jax._src.llc.estimator import estimate_llc, quietly
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.localization import Relative, read_localization
+from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.samplers.base import Sampler
 
@@ -68,6 +69,7 @@ def llc_sensitivity(
     points = dict(
         zip(axes, np.indices(shape).reshape(3, -1)[[name in axes for name in given]], strict=True)
     )
+    data, options = read_once(data, options)
     folder = options.pop("checkpoint_dir", None)
 
     def at(point: dict[str, Any], saved: Any = folder) -> LLCResult:

@@ -10,15 +10,18 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.reporting import flat_metrics
-from simplicity_jax._src.llc.judging.regime import MAX_SLOPE_ERROR, UNSURE, Regime
+from simplicity_jax._src.llc.judging.advice import explain
+from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status
+from simplicity_jax._src.llc.localization import Localization, Relative
 
 
-class Census(struct.PyTreeNode):
-    """Two facts about each array of `params`."""
+class ArrayFlags(struct.PyTreeNode):
+    """Facts about each array of `params`."""
 
     moved: Bool[ArrayLike, " array"]
     finite_gradient: Bool[Array, " array"]
+    forceless: Bool[Array, " array"]
     names: tuple[str, ...] = struct.field(pytree_node=False)
 
     def where(self, flags: Bool[ArrayLike, "... array"]) -> tuple[str, ...]:
@@ -31,24 +34,29 @@ class LLCResult(struct.PyTreeNode):
 
     Attributes:
       llc: the mean of the trace after burn-in, over the chains that did not diverge.
-      stderr: its standard error.
+      raw_llc: the same, measured from L(w*) as published, whatever the baseline.
+      stderr: the standard error of either.
       per_chain: each chain's own mean; NaN where it diverged.
-      trace: nbeta (L(w) - L(w*)) at every step, burn-in included.
+      trace: nbeta (L(w) - `baseline_loss`) at every step, burn-in included.
       ok: whether every chain has the status `Status.OK`.
       status: a `Status` code per chain.
       regime: a `Regime` code for what the estimate means; None in a file from before it existed.
       diagnostics: the evidence behind the status and the regime.
       observables: name to (chain, draw, ...) array; NaN for a chain that diverged.
+      at_baseline: name to the observable's value at the mode, or at w*.
+      plan: what the library chose for the whole run.
       sampler: the sampler's numeric arguments.
       tuned: the settings that the sampler chose, per chain.
-      gradient_evaluations: per chain, with tuning, control variates and diagnostics.
+      gradient_evaluations: per chain, with its share of all that the chains have in common.
       loss: L(w*). Exact for data given as arrays no longer than the run; otherwise the mean
         over the chains' batches.
-      nbeta, localization: as used. `settings["relative"]` is set for a relative localization.
+      nbeta, localization: as used.
+      relative: whether `localization` is in units of each array's size.
       settings: the static arguments.
     """
 
     llc: Scalar
+    raw_llc: Scalar
     stderr: Scalar
     per_chain: Float[Array, " chain"]
     trace: Float[Array, "chain step"]
@@ -62,8 +70,11 @@ class LLCResult(struct.PyTreeNode):
     loss: Scalar
     nbeta: Scalar
     localization: Scalar
+    relative: Bool[Array, ""]
+    at_baseline: dict[str, PyTree]
+    plan: dict[str, Int[Array, ""]]
     settings: FrozenDict[str, Any] = struct.field(pytree_node=False)
-    census: Census | None = None
+    census: ArrayFlags | None = None
     regime: Int[Array, ""] | None = None
 
     @property
@@ -72,31 +83,27 @@ class LLCResult(struct.PyTreeNode):
         return self.census.where(self.census.moved) if self.census else None
 
     @property
+    def gamma(self) -> Localization:
+        """The `localization` argument that gives this setting again."""
+        if isinstance(self.relative, jax.core.Tracer):
+            return Relative(self.localization, self.relative)
+        strength = float(str(np.ravel(self.localization)[0]))  # as it was written
+        return Relative(strength) if np.all(self.relative) else strength
+
+    @property
     def wbic(self) -> Scalar:
         """n E[L]. This is Watanabe's WBIC at the default nbeta, n / log n."""
-        return float(self.settings["n"]) * (self.loss + self.llc / self.nbeta)
+        return float(self.settings["n"]) * (self.loss + self.raw_llc / self.nbeta)
+
+    @property
+    def baseline_loss(self) -> Scalar:
+        """The loss that the estimate is measured from: L(m), or L(w*)."""
+        return self.loss - (self.llc - self.raw_llc) / self.nbeta
 
     @property
     def message(self) -> str:
-        """What is wrong and which setting to change. Not available inside `jit`."""
-        status = np.asarray(self.status)
-        faults = [
-            f"{Status(code).name} ({np.sum(status == code)} of {status.size} chains): "
-            + Status(code).message
-            for code in np.unique(status[status != Status.OK])
-        ]
-        if self.census and Status.NON_FINITE_GRADIENT in status:
-            faults.append(f"Arrays: {list(self.census.where(~self.census.finite_gradient))}.")
-        if self.settings.get("relative") and self.moved == ():
-            return " ".join([*faults, "Nothing moved: these arrays are zero, and so have no size."])
-        regimes = () if self.regime is None else np.asarray(self.regime)[np.isfinite(self.llc)]
-        if faults and np.any(regimes):
-            faults.append("Such a fault can distort the regime, which reads")
-        faults += [f"{Regime(x).name}: {Regime(x).message}" for x in np.unique(regimes) if x]
-        is_flat = np.asarray(self.regime) == Regime.CURVATURE_ONLY
-        if np.any(is_flat & (np.asarray(self.diagnostics.slope_stderr) > MAX_SLOPE_ERROR)):
-            faults.append(UNSURE)
-        return " ".join(faults) or Status.OK.message
+        """What is wrong, and the one setting to change. Not available inside `jit`."""
+        return explain(self)
 
     def check(self) -> "LLCResult":
         """Raise `RuntimeError` unless `ok`; otherwise return the result."""
@@ -109,11 +116,11 @@ class LLCResult(struct.PyTreeNode):
 
         A grid or another batch of results gives one entry per point, as in "llc/llc[2,0,1]".
         """
-        names = ["llc", "stderr", "ok", "loss", "wbic"]
+        names = ["llc", "raw_llc", "stderr", "ok", "loss", "wbic"]
         names += ["nbeta", "localization"] if np.ndim(self.llc) else []
         names += [] if self.regime is None else ["regime"]
         scalars = {name: getattr(self, name) for name in names}
-        scalars |= {"status": np.max(self.status, -1), **vars(self.diagnostics)}
+        scalars |= {"status": np.max(self.status, -1), **self.diagnostics.by_name()}
         return flat_metrics(prefix, scalars | {"distance": np.mean(scalars["distance"], -1)})
 
     def __repr__(self) -> str:
@@ -125,7 +132,7 @@ class LLCResult(struct.PyTreeNode):
             shown = ("llc", "stderr", "ok", "regime")
             return f"LLCResult({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
         gamma = f"{self.localization:.4g}"
-        gamma = f"relative({gamma})" if self.settings.get("relative") else gamma
+        gamma = f"relative({gamma})" if self.relative else gamma
         faults, moved = [Status(code).name for code in np.unique(self.status) if code], self.moved
         return (
             f"LLCResult(llc={self.llc:.5g} +- {self.stderr:.2g}, ok={bool(self.ok)}, "
@@ -136,6 +143,7 @@ class LLCResult(struct.PyTreeNode):
                 if moved is not None and self.census
                 else ""
             )
+            + ("" if self.settings["baseline"] == "mode" else "baseline=start, ")
             + f"localization={gamma}, nbeta={self.nbeta:.4g}, "
             f"{self.trace.shape[0]} chains x {self.trace.shape[1]} steps)"
         )

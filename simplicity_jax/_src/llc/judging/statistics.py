@@ -1,4 +1,4 @@
-"""Convergence statistics of (chain, draw) arrays. They equal NumPyro's, in NumPy or in JAX."""
+"""Convergence statistics of (chain, draw) arrays. They work in NumPy and in JAX."""
 
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -8,7 +8,7 @@ from simplicity_jax._src.core.checks import Scalar
 Draws = Float[Array, "chain draw"]
 Kept = Bool[Array | np.ndarray, " chain"]
 
-_BLOCKS = 32
+_BATCHES = 12
 
 
 def split_rhat(draws: Draws, kept: Kept) -> Scalar:
@@ -36,32 +36,16 @@ def effective_sample_size(draws: Draws, kept: Kept) -> Scalar:
 
 
 def standard_error(draws: Draws, kept: Kept) -> Scalar:
-    """Of the mean of all kept draws, allowing for autocorrelation and for chains that disagree."""
-    xp = draws.__array_namespace__()
+    """Of the mean of all kept draws, by batch means, and widened as Student's t is.
 
-    def from_ess(x: Draws) -> Scalar:
-        pooled = _variances(x, kept)[1]
-        size = xp.clip(xp.nan_to_num(effective_sample_size(x, kept)), 1, kept.sum() * x.shape[1])
-        return xp.where(pooled == 0, 0, xp.sqrt(pooled / size))
-
-    block = draws.shape[1] // _BLOCKS
-    if block < 2:
-        return from_ess(draws)
-    # Momentum makes the autocorrelation oscillate, and Geyer's sum stops at its first dip.
-    # Block means do not oscillate.
-    means = draws[:, -block * _BLOCKS :].reshape(len(draws), _BLOCKS, block).mean(2)
-    return xp.maximum(from_ess(draws), from_ess(means))
-
-
-def coarse_error(draws: Draws, kept: Kept) -> Scalar:
-    """From the means of whole chains and of their thirds, which show the slowest changes."""
-    xp, third = draws.__array_namespace__(), draws.shape[1] // 3
-    thirds = draws[:, draws.shape[1] - 3 * third :].reshape(len(draws), 3, third).mean(2)
-    variances = [
-        thirds.var(ddof=1, where=kept[:, None]) / 3,
-        draws.mean(1).var(ddof=1, where=kept),
-    ]
-    return xp.sqrt(xp.nan_to_num(xp.stack(variances), posinf=0).max() / kept.sum())
+    The batches are few and long, so that they show slow changes, and chains that disagree.
+    """
+    xp, (chains, length) = draws.__array_namespace__(), draws.shape
+    each = min(max(-(-_BATCHES // chains), 2), length)
+    means = draws[:, length % each :].reshape(chains, each, -1).mean(2)
+    count = kept.sum() * each
+    error = xp.sqrt(means.var(ddof=1, where=kept[:, None]) / count)
+    return error * (1 + 1.5 / (count - 1))
 
 
 def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
@@ -69,24 +53,9 @@ def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
     xp = draws.__array_namespace__()
     length, half = draws.shape[1], draws.shape[1] // 2
     change = (draws[:, length - half :].mean(1) - draws[:, :half].mean(1)).mean(where=kept)
-    # A trend would pass for autocorrelation and so hide itself.
+    # A trend would pass for noise and so hide itself.
     trend = 2 * change * (xp.arange(length) / length - 0.5)
-    residual = draws - draws.mean(1, keepdims=True) - trend
-    return change, 2 * standard_error(residual, kept)
-
-
-def climb(trace: Draws, kept: Kept) -> Scalar:
-    """What the whole trace gained as the run doubled, if the gains do not fade; else 0.
-
-    Where curvatures span decades, each doubling fills as many directions as the one before. That
-    is too slow to show as a drift between the halves of the kept part.
-    """
-    xp, length = trace.__array_namespace__(), trace.shape[1]
-    parts = [trace[:, length // (2 * k) : length // k] for k in (4, 2, 1)]
-    first, second, last = (part.mean(where=kept[:, None]) for part in parts)
-    error = xp.hypot(standard_error(parts[0], kept), standard_error(parts[2], kept))
-    lasting = (last - first > 2.5 * error) & (last - second > (second - first) / 2)
-    return xp.where(lasting, last - second, 0)
+    return change, 2 * standard_error(draws - trend, kept)
 
 
 def _variances(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from jaxtyping import PyTree
 
-from simplicity_jax._src.llc.chains.schedule import Schedule
+from simplicity_jax._src.llc.schedule import Schedule
 
 
 class Sink(Protocol):

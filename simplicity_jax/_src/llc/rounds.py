@@ -1,0 +1,122 @@
+"""A direct call's chains, a round of `layout.round_size` at a time, with stops and saves."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+from tqdm.auto import tqdm
+
+from simplicity_jax._src.core.checks import is_float
+from simplicity_jax._src.io.identity import on_host
+from simplicity_jax._src.llc.chains import REPORT, Walker
+from simplicity_jax._src.llc.judging.summary import Record
+from simplicity_jax._src.llc.plan import Plan
+from simplicity_jax._src.llc.run import Host
+from simplicity_jax._src.llc.sink import Sink
+from simplicity_jax._src.llc.stages import Cue, Stage
+
+Offer = Callable[["Chains"], None]  # called wherever the run could be saved
+_MOST_UNREAD = 64  # logs; reading one waits for the devices
+
+
+@dataclasses.dataclass
+class Round:
+    first_chain: int
+    count: int  # of real chains; others fill the round up
+    step: int = 0
+    walkers: Walker | None = None  # None before the start and after the end
+
+
+class Chains:
+    """All the chains of a run, and their record in NumPy arrays."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        host: Host,
+        sink: Sink | None,
+        record: Record | None = None,
+        begun: Sequence[Round] = (),
+    ) -> None:
+        self.plan, self.host, self._sink, self._record = plan, host, sink, record or {}
+        self._unread: list[tuple[str, Round, Cue, PyTree]] = []
+        size, total = plan.layout.round_size, plan.num_chains
+        firsts = range(sum(chains.count for chains in begun), total, size)
+        self.rounds = [*begun, *(Round(first, min(size, total - first)) for first in firsts)]
+
+    @property
+    def is_over(self) -> bool:
+        return all(chains.step and chains.walkers is None for chains in self.rounds)
+
+    @property
+    def record(self) -> Record:
+        for name, chains, cue, log in self._unread:
+            self._write(name, chains, cue, jax.tree.map(on_host, log))
+        self._unread = []
+        return self._record
+
+    def run(self, offer: Offer, bar: tqdm, is_enough: Callable[[Record, int], bool]) -> int:
+        """Returns the step at which the run ends."""
+        reached, stops = max(chains.step for chains in self.rounds), self.plan.schedule.stops
+        bar.update(sum(chains.count * chains.step for chains in self.rounds) - bar.n)
+        if self.is_over:
+            return reached
+        for stop in (stop for stop in stops if stop >= reached):
+            for chains in self.rounds:
+                self.advance(chains, stop, offer, bar)
+            if stop == stops[-1] or is_enough(self.record, stop):
+                break
+        for chains in self.rounds:
+            chains.walkers = None
+        offer(self)
+        return stop
+
+    def advance(self, chains: Round, stop: int, offer: Offer, bar: tqdm) -> None:
+        plan, host, cue = self.plan, self.host, self.plan.cue(chains.first_chain)
+
+        def note(stage: Stage, cue: Cue, log: PyTree) -> None:
+            if stage.log:
+                self._unread.append((stage.log, chains, cue, log))
+            if len(self._unread) > _MOST_UNREAD or (self._sink and stage.log == "observables"):
+                _ = self.record
+
+        def play(rows: list[tuple[Stage, Cue]]) -> None:
+            host.state["walkers"], chains.walkers = chains.walkers, None
+            for stage, numbers in rows:
+                host.play_row(stage, Cue(*np.array(numbers, np.int32)), note)
+            chains.walkers = host.state.pop("walkers")
+
+        chains.walkers = plan.layout.place(chains.walkers)
+        for rows in plan.schedule.rows(plan.team.sampler, cue, chains.step, stop):
+            play(rows)
+            steps = sum(numbers.count for stage, numbers in rows if stage.moves)
+            chains.step += steps
+            bar.set_postfix_str("", refresh=False)
+            bar.update(steps * chains.count)
+            offer(self)
+        if chains.walkers is not None:
+            play([(REPORT, cue._replace(slot=0))])
+            if stop == plan.schedule.num_steps:
+                chains.walkers = None  # which frees its memory for the next round
+
+    def _write(self, name: str, chains: Round, cue: Cue, log: dict[str, PyTree]) -> None:
+        if self._sink and name == "observables":
+            for i in range(chains.count):
+                values = jax.tree.map(lambda x, i=i: x[i, 0], log)
+                self._sink.write(chains.first_chain + i, int(cue.slot), values)
+            return
+        if name not in self._record:
+            shape = self.plan.num_chains, self.plan.schedule.slots[name]
+            self._record[name] = jax.tree.map(lambda x: _blank(shape, x), log)
+        where = np.s_[
+            chains.first_chain : chains.first_chain + chains.count, cue.slot : cue.slot + cue.count
+        ]
+        for rows, x in zip(*map(jax.tree.leaves, (self._record[name], log)), strict=True):
+            rows[where] = x[: chains.count, : cue.count]
+
+
+def _blank(shape: tuple[int, int], like: Any) -> np.ndarray:
+    return np.full(shape + like.shape[2:], np.nan if is_float(like) else 0, like.dtype)
