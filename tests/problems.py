@@ -1,6 +1,7 @@
 """Problems that several test files share, so that they also share compiled programs."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import simplicity_jax as sj
+from simplicity_jax._src.llc.rounds import Chains
 
 KEY = jax.random.key(0)
 ZEROS = np.zeros(64, np.float32)
@@ -20,8 +22,9 @@ def quadratic(w, constants):
 
 def run_q(params=None, data=ZEROS, loss_fn=quadratic, key=KEY, **options):
     """L = |w|^2 / 2 with ten weights, nbeta = 100 and gamma = 1: exactly 4.950."""
-    settings = {"nbeta": 100.0, "sampler": sj.samplers.sgld(1e-3), "batch_size": 8}
-    settings |= {"num_chains": 8, "num_steps": 20_000, "burn_in": 1000, "progress": False}
+    settings = {"nbeta": 100.0, "localization": 1.0, "sampler": sj.samplers.sgld(1e-3)}
+    settings |= {"num_chains": 8, "num_steps": 20_000, "burn_in": 1000}
+    settings |= {"batch_size": 8, "progress": False}
     params = jnp.zeros(10) if params is None else params
     return sj.estimate_llc(key, loss_fn, params, data, **settings | options)
 
@@ -47,13 +50,40 @@ def run_regression(params=None, data=None, loss_fn=squared_error, key=KEY, **opt
     """A short run with noisy batches, for comparing chains with each other."""
     optimum, examples = regression()
     settings = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
-    settings |= {"batch_size": 16, "progress": False}
+    settings |= {"localization": 1.0, "batch_size": 16, "progress": False}
     params, data = optimum if params is None else params, examples if data is None else data
     return sj.estimate_llc(key, loss_fn, params, data, **settings | options)
 
 
 def assert_same_chains(first, second, tolerance=2e-3):
     np.testing.assert_allclose(first.trace, second.trace, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def watching_chains(look):
+    """Calls `look(round)` after each block of steps, once the run has had its chance to save."""
+    advance = Chains.advance
+
+    def watched(self, chains, stop, offer, bar):
+        return advance(self, chains, stop, lambda run: (offer(run), look(chains)), bar)
+
+    with mock.patch.object(Chains, "advance", watched):
+        yield
+
+
+@contextlib.contextmanager
+def interrupted_at(step, chain=0):
+    """Ends a run once the round with `chain` has reached `step`; a block has up to 25 steps.
+
+    With `checkpoint_every=0` that moment is saved. It is an error if the run never gets there.
+    """
+
+    def look(chains):
+        if 0 <= chain - chains.first_chain < chains.count and chains.step >= step:
+            raise KeyboardInterrupt
+
+    with watching_chains(look), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 @contextlib.contextmanager
