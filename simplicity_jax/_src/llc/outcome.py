@@ -15,7 +15,8 @@ from simplicity_jax._src.llc.judging.summary import Facts, Record, summarize
 from simplicity_jax._src.llc.plan import Plan
 from simplicity_jax._src.llc.resuming import Checkpointer
 from simplicity_jax._src.llc.rounds import Chains
-from simplicity_jax._src.llc.run import Host, play_compiled
+from simplicity_jax._src.llc.run.host import Host
+from simplicity_jax._src.llc.run.program import play_compiled
 from simplicity_jax._src.llc.sink import Sink
 from simplicity_jax._src.llc.stages import State, Tape
 from simplicity_jax._src.llc.target import Target

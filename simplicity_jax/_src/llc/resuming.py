@@ -26,7 +26,7 @@ from simplicity_jax._src.llc.chains import BEGIN, Walker
 from simplicity_jax._src.llc.judging.summary import Record
 from simplicity_jax._src.llc.plan import Plan
 from simplicity_jax._src.llc.rounds import Chains, Round
-from simplicity_jax._src.llc.run import Host
+from simplicity_jax._src.llc.run.host import Host
 from simplicity_jax._src.llc.sink import Sink
 from simplicity_jax._src.llc.stages import State, Tape, section
 from simplicity_jax._src.llc.target import Target

@@ -14,7 +14,7 @@ from simplicity_jax._src.io.identity import on_host
 from simplicity_jax._src.llc.chains import REPORT, Walker
 from simplicity_jax._src.llc.judging.summary import Record
 from simplicity_jax._src.llc.plan import Plan
-from simplicity_jax._src.llc.run import Host
+from simplicity_jax._src.llc.run.host import Host
 from simplicity_jax._src.llc.sink import Sink
 from simplicity_jax._src.llc.stages import Cue, Stage
 

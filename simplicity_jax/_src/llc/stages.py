@@ -1,7 +1,7 @@
 """The work of an estimate as data: a tape of stages, each of which asks for gradients.
 
 XLA compiles a function again at every place that calls it. So no stage calls the model. It says
-where it wants gradients, and `run.py` takes them all at one place and hands them back.
+where it wants gradients, and `run/` takes them all at one place and hands them back.
 """
 
 from collections.abc import Callable, Iterable
@@ -75,6 +75,11 @@ class Stage(NamedTuple):
     frequent: bool = False  # worth a program of its own, with the gradient inside
     stream: int = INSPECT
     log: str | None = None  # the name in the record
+
+    @property
+    def runs_sampler(self) -> bool:
+        """A sampler may call the loss itself. No other stage is given the loss or the examples."""
+        return self.of_chains and self.owns is not None
 
 
 class Section(NamedTuple):

@@ -85,6 +85,10 @@ class Objective(struct.PyTreeNode):
     def with_frozen(self, frozen: Weights) -> "Objective":
         return self.replace(model=self.model.replace(fixed=self.model.fixed | frozen))
 
+    def without_loss(self) -> "Objective":
+        """For programs that need only the weights' structure, and so serve any loss and data."""
+        return self.replace(fn=None, data=self.data.replace(source=None), mean_weight=None)
+
     def unpack(self, position: Weights) -> Weights:
         scaled = position if self.units is None else optax.tree.mul(position, self.units)
         return self.packing.unpack(scaled)

@@ -1,0 +1,222 @@
+"""Many stages around one call of the gradient, for programs that must hold the model only once.
+
+A stage is cut into operations, one for each gradient that it asks for. An operation locates its
+gradient, takes it, and then keeps the answer; the last one of a stage concludes. A stage that
+`moves` takes several gradients, with a step after each. Which operation runs is a traced index.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from simplicity_jax._src.core.control import like, vary_like, zeros_of
+from simplicity_jax._src.llc.gradients import (
+    LIBRARY_KEY,
+    Draw,
+    Query,
+    copies,
+    equal_shares,
+    evaluate,
+)
+from simplicity_jax._src.llc.layout import Layout
+from simplicity_jax._src.llc.run import applying
+from simplicity_jax._src.llc.run.applying import Answers
+from simplicity_jax._src.llc.stages import BLOCK, Ask, Cue, Stage, State, Turn
+from simplicity_jax._src.llc.target import Answer, Target
+from simplicity_jax._src.objective.model import Weights
+
+Logs = dict[str, PyTree]  # by name, with the axes (chain, slot)
+
+
+class Operation(NamedTuple):
+    stage: Stage
+    number: int  # of its ask
+
+    @property
+    def ask(self) -> Ask | None:
+        return self.stage.asks[self.number] if self.stage.asks else None
+
+    @property
+    def concludes(self) -> bool:
+        return self.number + 1 >= len(self.stage.asks)
+
+
+def operations_of(stage: Stage) -> list[Operation]:
+    return [Operation(stage, number) for number in range(max(len(stage.asks), 1))]
+
+
+class Choice(NamedTuple):
+    """The operation that is due."""
+
+    among: Sequence[Operation]
+    place: Int[Array, ""] | Any
+
+    def pick(self, value_of: Callable[[Operation], Any]) -> Any:
+        """A Python value where all the operations agree, so that a program needs no branch."""
+        values = list(map(value_of, self.among))
+        return values[0] if len(set(values)) == 1 else jnp.asarray(values)[self.place]
+
+    def switch(self, branch: Callable[[Operation], PyTree], varying: PyTree) -> PyTree:
+        branches = [lambda due=due: vary_like(branch(due), varying) for due in self.among]
+        return jax.lax.switch(self.place, branches)
+
+    @property
+    def movers(self) -> list[Stage]:
+        return list(dict.fromkeys(due.stage for due in self.among if due.stage.moves))
+
+
+class Outcome(NamedTuple):
+    state: State
+    answers: Answers
+    logs: Logs  # zeros in those that the operation does not write
+    spent: Int[Array, ""]  # gradients for each chain
+
+
+class _Walk(NamedTuple):
+    """What the loop around the gradient carries."""
+
+    position: Weights  # of the next gradient
+    walkers: State  # of each stage that moves, without their positions
+    answer: Answer  # the latest, unless the operation moves
+    trace: dict[str, Float[Array, "chain step"]]
+
+
+def operate(
+    layout: Layout, choice: Choice, state: State, answers: Answers, cue: Cue, count: Any
+) -> Outcome:
+    """`answers` has room for the asks of any stage. `count` is 1, or the number of steps."""
+    target = state["target"]
+    key = choice.switch(lambda due: applying.key_of(due.stage, state), target.nbeta)
+    stream, steps = choice.pick(lambda due: due.stage.stream), BLOCK if choice.movers else 1
+    draws = applying.draw_for(layout, key, target, cue, stream, steps)
+    operator = _Operator(layout, choice, state, answers, cue, draws)
+
+    count = count * choice.pick(lambda due: int(due.ask is not None))
+    walk = operator.take_gradients(choice.switch(operator.locate, target.nbeta), count)
+    spent = count * (1 + target.corrected.both(operator.is_paired))
+    return Outcome(*operator.finish(walk), spent)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operator:
+    layout: Layout
+    choice: Choice
+    state: State
+    answers: Answers
+    cue: Cue
+    draws: Draw  # with the axes (chain, step)
+
+    @property
+    def target(self) -> Target:
+        return self.state["target"]
+
+    @functools.cached_property
+    def is_paired(self) -> Any:
+        return self.choice.pick(lambda due: bool(due.ask and due.ask.paired))
+
+    def draw(self, step: Any) -> Draw:
+        return jax.tree.map(lambda x: x[:, step], self.draws)
+
+    def locate(self, due: Operation) -> Query:
+        turn = Turn(self.cue, self.draw(0), self.answers[: due.number])
+        query = applying.locate(self.layout, due.stage, due.ask or Ask("anchor"), self.state, turn)
+        shares = equal_shares(self.layout, self.target) if query.shares is None else query.shares
+        return Query(like(self.target.origin, query.position), query.batch, shares)
+
+    def take_gradients(self, query: Query, count: Any) -> _Walk:
+        layout, target, movers = self.layout, self.target, self.choice.movers
+        paired = self.is_paired
+        mover = self.choice.pick(lambda due: 1 + movers.index(due.stage) if due.stage.moves else 0)
+        factor = self.choice.pick(lambda due: 0.0 if due.ask and due.ask.zeroed else 1.0)
+        if not isinstance(factor, float):
+            target = applying.with_scaled_weights(layout, target, factor)
+
+        def take_gradient(step: Array, walk: _Walk) -> _Walk:
+            choose = functools.partial(jnp.where, mover > 0)
+            batch = jax.tree.map(choose, self.draw(step).batch, query.batch)
+            answer = evaluate(layout, target, Query(walk.position, batch, query.shares), paired)
+            answer = _with_every_field(answer, target)
+            uses = [lambda: walk._replace(answer=answer)]
+            uses += [functools.partial(self._step, stage, step, answer, walk) for stage in movers]
+            uses = [lambda use=use: like(walk, use()) for use in uses]  # type: ignore[misc]
+            return uses[mover]() if isinstance(mover, int) else jax.lax.switch(mover, uses)
+
+        walkers = {stage.owns: self.state[stage.owns]._replace(position=None) for stage in movers}
+        blank = jnp.zeros((layout.round_size, BLOCK if movers else 0), target.nbeta.dtype)
+        trace = {"excess": blank, "baseline": blank}
+        walk = _Walk(query.position, walkers, self.answers[-1], trace)  # type: ignore[arg-type]
+        return jax.lax.fori_loop(0 * count, count, take_gradient, vary_like(walk, target.nbeta))
+
+    def _step(self, stage: Stage, step: Array, answer: Answer, walk: _Walk) -> _Walk:
+        name: Any = stage.owns
+        state = self.state | {name: walk.walkers[name]._replace(position=walk.position)}
+        turn = Turn(self.cue._replace(step=self.cue.step + step), self.draw(step), (answer,))
+        changes, log = applying.conclude(self.layout, stage, state, turn)
+        return walk._replace(
+            position=changes[name].position,
+            walkers=walk.walkers | {name: changes[name]._replace(position=None)},
+            trace=jax.tree.map(lambda rows, x: rows.at[:, step].set(x[:, 0]), walk.trace, log),
+        )
+
+    def finish(self, walk: _Walk) -> tuple[State, Answers, Logs]:
+        """Every branch must give the same tree: all that any operation writes."""
+        written, silent = set[str](), {}
+        for due in self.choice.among:
+            changes, _, logs = jax.eval_shape(functools.partial(self._effects, due, walk))
+            written |= changes.keys()
+            silent |= jax.tree.map(jnp.zeros_like, logs)
+
+        def written_parts(state: State) -> State:
+            return without_problem({name: state[name] for name in sorted(written)})
+
+        def branch(due: Operation) -> tuple[State, Answers, Logs]:
+            changes, answers, logs = self._effects(due, walk)
+            parts = written_parts(applying.changed(self.state, changes))
+            return like(written_parts(self.state), parts), answers, silent | logs
+
+        parts, answers, logs = self.choice.switch(branch, self.target.nbeta)
+        return with_problem(self.state | parts, self.target.problem), answers, logs
+
+    def _effects(self, due: Operation, walk: _Walk) -> tuple[State, Answers, Logs]:
+        stage, answers = due.stage, self.answers
+        so_far = (*answers[: due.number], walk.answer)
+        if not due.concludes:
+            return {}, so_far + answers[len(so_far) :], {}
+        if stage.moves:
+            name: Any = stage.owns
+            changes, log = {name: walk.walkers[name]._replace(position=walk.position)}, walk.trace
+        else:
+            turn = Turn(self.cue, self.draw(0), so_far[: len(stage.asks)])
+            changes, log = applying.conclude(self.layout, stage, self.state, turn)
+        return changes, answers, {stage.log: log} if stage.log else {}
+
+
+def with_problem(state: State, problem: Any) -> State:
+    return state | {"target": state["target"].replace(problem=problem)}
+
+
+def without_problem(state: State) -> State:
+    """The model and the data never change, and a branch or a loop may copy all that it returns."""
+    return with_problem(state, None) if "target" in state else state
+
+
+def blank_answers(layout: Layout, target: Target, count: int) -> Answers:
+    def answer() -> Answer:
+        batch = applying.draw_for(layout, LIBRARY_KEY, target, Cue(), 0).batch
+        query = Query(copies(layout, target.anchor), batch)
+        return _with_every_field(evaluate(layout, target, query, False), target)
+
+    return (layout.constrain(zeros_of(answer)),) * count
+
+
+def _with_every_field(answer: Answer, target: Target) -> Answer:
+    """Paired or not, every answer that a loop carries has one structure."""
+    if answer.excess is not None:
+        return answer
+    excess = jnp.zeros(len(answer.losses), target.nbeta.dtype)
+    return answer._replace(baseline=answer.losses, excess=excess)
