@@ -18,7 +18,7 @@ from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.packing import PACKED
 from simplicity_jax._src.samplers.base import Sampler
 
-_RELEASED_AT = 0.5  # share of burn-in
+_RELEASED_AT = 0.35  # share of burn-in
 READS = "target", "team", "walkers"
 
 

@@ -22,6 +22,7 @@ from simplicity_jax._src.samplers.preconditioner import (
 from simplicity_jax._src.samplers.tuning import MASS_FIXED_AT, Probe, Tuning, retune
 
 _HARDEST_KICK = 4.0  # in thermal momenta
+_CUT = 0.7  # of the step, at each harder one
 
 
 class AdaptiveState(NamedTuple):
@@ -62,10 +63,12 @@ class Adaptive(Sampler):
     ) -> tuple[Weights, AdaptiveState]:
         tuning, scale = state.tuning, expand(state.scale)
         force = self.precondition(state, local, local.gradient)
-        # Curvature can soar between two probes.
+        # Curvature can soar between two probes. One wall says little of the next step's force, so
+        # the kick is tamed at once, and the step shrinks only by degrees.
         kick = tuning.time_step * optax.tree.norm(optax.tree.mul(scale, force), ord="inf")
         is_hard = local.temperature * kick > _HARDEST_KICK
-        cut = jnp.where(is_hard, _HARDEST_KICK / 2 / kick, 1).astype(kick.dtype)
+        force = optax.tree.scale(jnp.where(is_hard, _HARDEST_KICK / 2 / kick, 1), force)
+        cut = jnp.where(is_hard, _CUT, 1).astype(kick.dtype)
         tuning = tuning._replace(
             time_step=tuning.time_step * cut,
             cooling=tuning.cooling * cut**2,

@@ -92,7 +92,7 @@ class Sampler(struct.PyTreeNode):
     probes: ClassVar[bool] = False  # whether to call `probe`, and take two gradients for `adapt`
     uses_stiffness: ClassVar[bool] = False
     prefers_control_variates: ClassVar[bool] = False  # also with baseline="start"
-    # The localization starts this many times too strong, and is true from half of burn-in on.
+    # The localization starts this many times too strong, and is true from a third of burn-in on.
     release: ClassVar[int] = 1
     # False lets `burn_in` and `num_steps` be traced, so that other lengths share a program.
     static_lengths: ClassVar[bool] = True

@@ -11,7 +11,9 @@ from simplicity_jax._src.samplers.momentum import baoab_mobility
 
 _FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what w* allows
 _EARLY_HEAT = 0.3
+_COOL_AT, _COOLING = 0.85, 0.2  # shares of burn-in
 _HEAT_GROWS_FROM = 500
+_MOST_FRICTION = 0.12  # for the sake of precision; more would slow the flat directions
 MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
 
 
@@ -49,17 +51,17 @@ def retune(
     hot, flattest = local.temperature > 0, jnp.sqrt(local.localization)
     critical = old.time_step * jnp.where(hot, 1 / jnp.maximum(spread, 1e-30), flattest)
     forgetful = jnp.maximum(20 / jnp.maximum(local.burn_in, 1), 0.02)
-    precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), 0.12)
+    precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), _MOST_FRICTION)
     friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, hot * precise), forgetful), 0.7)
     friction = jnp.where(tuning, friction, old.friction)
 
-    # Minibatch noise raises the estimate by mobility * noise / 4. The first half of burn-in
-    # runs hotter: stiff directions cool quickly afterwards, and slow ones get further.
-    progress = local.step / jnp.maximum(MASS_FIXED_AT * local.burn_in, 1)
+    # Minibatch noise raises the estimate by mobility * noise / 4. Most of burn-in runs hotter:
+    # stiff directions cool quickly afterwards, and slow ones get further.
+    progress = local.step / jnp.maximum(local.burn_in, 1)
     # The heat is measured to about level^(-1/2), so a large estimate can afford more of it.
     final = heat_share * jnp.clip(jnp.sqrt(level / _HEAT_GROWS_FROM), 1, 10)
     final = jnp.minimum(final, _EARLY_HEAT)
-    heat = final * (_EARLY_HEAT / final) ** jnp.clip(3 - 3 * progress, 0, 1)
+    heat = final * (_EARLY_HEAT / final) ** jnp.clip((_COOL_AT - progress) / _COOLING, 0, 1)
     cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
     # Once tuned, the step is left alone unless the curvature has doubled.
     boldest = jnp.where(tuning, step_size, jnp.clip(2 * step_size, max=2))

@@ -117,7 +117,7 @@ def _diagnose(record: Record, facts: Facts, window: Window, kept: Kept, llc: Sca
         descent_stderr=mean_error(readings["descent"]),
         mode_error=survey.mode_error,
         explored=mean["explored"],
-        explored_stderr=mean_error(filled),
+        explored_stderr=statistics.standard_error(xp.nan_to_num(filled), kept),
         rounding=abs(mean["rounding"]) + mean_error(readings["rounding"]) + mean["blur"],
         prior_ratio=xp.where(survey.prior.value > 0, llc / survey.prior.value, 1),
         relative_distance=distance,
