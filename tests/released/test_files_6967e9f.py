@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import shutil
 
 import jax
@@ -20,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:This LLC is")
 
 
 def leaves(result):
-    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(result)}
+    """By the paths that they had. What only that release measured is now under `earlier`."""
+    found = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(result)}
+    return {re.sub(r"earlier\['(\w+)'\]", r"\1", where): x for where, x in found.items()}
 
 
 @pytest.mark.parametrize("name", ["llc", "grid", "layers", "calibration", "tracker"])
@@ -31,6 +34,15 @@ def test_a_saved_result_opens_whole_and_saves_again(name, tmp_path):
         found = leaves(sj.load(path))
         for where, values in expected.items():
             np.testing.assert_array_equal(np.float32(found[where]), np.float32(values), where)
+
+
+def test_a_saved_estimate_is_one_from_the_start():
+    found = sj.load(FILES / "llc.npz")
+    assert found.raw_llc == found.llc and found.settings["baseline"] == "start"
+    assert found.gamma == sj.relative(2.0) and found.baseline_loss == found.loss
+    assert {"climb", "quadratic_bound"} <= found.diagnostics.earlier.keys()
+    assert np.isnan(found.diagnostics.prior_ratio) and "llc/climb" in found.metrics()
+    assert found.message and "baseline=start" in repr(found)
 
 
 def test_a_saved_calibration_gives_its_options():
@@ -58,7 +70,10 @@ def test_a_checkpoint_goes_on_from_its_positions(name, tmp_path):
     np.testing.assert_allclose(result.trace[:finished], unbroken.trace[:finished], atol=1e-4)
     np.testing.assert_allclose(result.trace[:, :step], unbroken.trace[:, :step], atol=1e-4)
     if stop is None:
-        assert result.llc == pytest.approx(unbroken.llc, rel=1e-5)
+        assert result.raw_llc == pytest.approx(unbroken.llc, rel=1e-5)
+        for name in ("explored", "acceptance", "distance"):
+            found, stored = (getattr(x.diagnostics, name) for x in (result, unbroken))
+            np.testing.assert_allclose(found, stored, rtol=0.02, err_msg=name)
     else:
         assert np.mean(result.trace[:, step:]) == pytest.approx(first.exact_llc(), rel=0.3)
     if stop and "data" not in options:  # on all the data, a position decides its trace value

@@ -4,6 +4,7 @@ import json
 import pathlib
 import shutil
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -52,10 +53,15 @@ def unpack(name, folder):
 def test_a_finished_checkpoint_gives_its_stored_result(tmp_path):
     stored, options, _ = unpack("finished", tmp_path)
     for _ in range(2):
-        found = leaves(runs.estimate(checkpoint_dir=tmp_path, **options))
-        np.testing.assert_array_equal(found[".trace"], stored.trace)
-        for where, value in leaves(stored).items():
-            np.testing.assert_allclose(found[where], value, rtol=1e-3, atol=1e-5, err_msg=where)
+        result = runs.estimate(checkpoint_dir=tmp_path, **options)
+        np.testing.assert_array_equal(result.trace, stored.trace)
+        assert result.raw_llc == pytest.approx(stored.llc, rel=1e-5)
+        for name in ("llc", "per_chain", "observables", "tuned", "loss", "nbeta", "localization"):
+            chex.assert_trees_all_close(getattr(result, name), getattr(stored, name), atol=1e-5)
+        np.testing.assert_allclose(result.diagnostics.distance, stored.diagnostics.distance)
+        # Today's rules judge the chains, and that release took no measure of equilibrium.
+        assert result.stderr == pytest.approx(stored.stderr, rel=0.25)
+        assert np.isnan(result.diagnostics.explored) and "UNEXPLORED" in result.message
 
 
 @pytest.mark.parametrize("name", [name for name in runs.CHECKPOINTS if name != "finished"])

@@ -7,9 +7,9 @@ import jax
 
 from simplicity_jax._src.llc.estimate import with_defaults
 from simplicity_jax._src.llc.localization import Localization, Relative
-from simplicity_jax._src.llc.outcome import prepared
 from simplicity_jax._src.llc.plan import Plan, make_plan
 from simplicity_jax._src.llc.preparation.ladder import CHOOSE
+from simplicity_jax._src.llc.preparing import prepared
 from simplicity_jax._src.llc.run.program import play_compiled
 from simplicity_jax._src.llc.stages import Tape, repeat
 from simplicity_jax._src.llc.target import Target

@@ -1,5 +1,6 @@
 """From a plan to its result: by the host, or inside the caller's program."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,88 +14,65 @@ from simplicity_jax._src.llc.judging.result import ArrayFlags, LLCResult
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.judging.summary import Facts, Record, summarize
 from simplicity_jax._src.llc.plan import Plan
+from simplicity_jax._src.llc.preparing import ready_for_chains
 from simplicity_jax._src.llc.resuming import Checkpointer
 from simplicity_jax._src.llc.rounds import Chains
-from simplicity_jax._src.llc.run.host import Host
 from simplicity_jax._src.llc.run.program import play_compiled
+from simplicity_jax._src.llc.schedule import Schedule
 from simplicity_jax._src.llc.sink import Sink
-from simplicity_jax._src.llc.stages import State, Tape
+from simplicity_jax._src.llc.stages import State
 from simplicity_jax._src.llc.target import Target
-from simplicity_jax._src.objective.objective import NO_GRADIENT
 
+# Faults that more steps may cure.
 _MAY_PASS = (Status.NOT_SETTLED, Status.OVERHEATED, Status.UNEXPLORED, Status.IMPRECISE)
 
 
 def run_in_program(plan: Plan) -> LLCResult:
-    size, stop = plan.layout.round_size, plan.schedule.num_steps
-    sizes = {
-        log: (plan.num_chains + -plan.num_chains % size, slots)
-        for log, slots in plan.schedule.slots.items()
-    }
-    state, record, spent = play_compiled(
-        plan.layout, plan.preparation() + plan.chains(), plan.start(), sizes
-    )
+    rows = plan.num_chains + -plan.num_chains % plan.layout.round_size
+    sizes = {log: (rows, slots) for log, slots in plan.schedule.slots.items()}
+    tape = plan.preparation() + plan.chains()
+    state, record, spent = play_compiled(plan.layout, tape, plan.start(), sizes)
     record = jax.tree.map(lambda x: x[: plan.num_chains], record)
+    stop = plan.schedule.num_steps
     return _result(plan, state["target"], _facts(plan, state), record, stop, spent)
 
 
 def run_from_host(
     plan: Plan, checkpointer: Checkpointer | None, sink: Sink | None, progress: bool
 ) -> LLCResult:
-    schedule = plan.schedule
-    with progress_bar(plan.num_chains * schedule.num_steps, progress) as bar:
+    with progress_bar(plan.num_chains * plan.schedule.num_steps, progress) as bar:
+        chains = checkpointer.resume(plan, sink) if checkpointer else _new_chains(plan, sink)
+        host = chains.host
+        facts = jax.device_get(_facts(plan, host.state))
+        is_enough = functools.partial(_is_enough, plan.schedule, facts)
         if checkpointer:
-            chains = checkpointer.resume(plan, sink, prepared)
+            stop = checkpointer.run(chains, bar, is_enough)
         else:
-            if sink:
-                sink.open(schedule, plan.num_chains, None, ())
-            chains = Chains(plan, prepared(plan, plan.preparation(), plan.start()), sink)
-        facts = jax.device_get(_facts(plan, chains.host.state))
-
-        def is_precise(record: Record, stop: int) -> bool:
-            found = summarize(record, facts, schedule.window(stop), schedule.tolerance)
-            evidence, allowed = found["diagnostics"], schedule.tolerance * abs(found["llc"])
-            drifting = abs(evidence.drift) > max(2 * evidence.drift_stderr, allowed)
-            return not (
-                np.isin(found["status"], _MAY_PASS).any() or drifting or found["stderr"] > allowed
-            )
-
-        def is_enough(record: Record, stop: int) -> bool:
-            """Two stops in a row must agree. One alone would be picked for an error low by chance."""
-            index = schedule.stops.index(stop)
-            return index > 0 and all(
-                is_precise(record, step) for step in schedule.stops[index - 1 : index + 1]
-            )
-
-        stop = (
-            checkpointer.run(chains, bar, is_enough)
-            if checkpointer
-            else chains.run(lambda _: None, bar, is_enough)
-        )
-    result = _result(
-        plan, chains.host.state["target"], facts, chains.record, stop, chains.host.spent
-    )
-    is_relative: Any = {"relative": True} if result.relative else {}
-    return jax.device_put(jax.device_get(result)).replace(
-        settings=result.settings.copy(is_relative)
-    )
+            stop = chains.run(lambda _: None, bar, is_enough)
+    result = _result(plan, host.state["target"], facts, chains.record, stop, host.spent)
+    if result.relative:  # as the library may have chosen
+        result = result.replace(settings=result.settings.copy({"relative": True}))
+    return jax.device_put(jax.device_get(result))  # type: ignore[no-any-return]
 
 
-def prepared(plan: Plan, tape: Tape, state: State) -> Host:
-    """Raises if no chain could give a number. Only what chains need is kept."""
-    host = Host(plan.layout, plan.feed, state)
-    host.play(tape)
-    host.state = {name: host.state[name] for name in state}
-    survey, objective = jax.device_get(host.state["survey"]), plan.objective
-    objective.check_finite(survey.finite_loss, survey.finite_gradient)
-    if names := np.array(objective.model.array_names)[survey.forceless].tolist():
-        raise ValueError(f"{NO_GRADIENT} They are {names}.")
-    if not (survey.moved.any() or objective.frozen or objective.model.masks):
-        raise ValueError(
-            "relative localization needs weights that have a size, and all of params "
-            "are zero. Pass localization as a plain number."
-        )
-    return host
+def _new_chains(plan: Plan, sink: Sink | None) -> Chains:
+    if sink:
+        sink.open(plan.schedule, plan.num_chains, None, ())
+    return Chains(plan, ready_for_chains(plan), sink)
+
+
+def _is_enough(schedule: Schedule, facts: Facts, record: Record, stop: int) -> bool:
+    """Two stops in a row must agree. One alone would be picked for an error low by chance."""
+    index = schedule.stops.index(stop)
+    last_two = schedule.stops[index - 1 : index + 1]
+    return index > 0 and all(_is_precise(schedule, facts, record, step) for step in last_two)
+
+
+def _is_precise(schedule: Schedule, facts: Facts, record: Record, stop: int) -> bool:
+    found = summarize(record, facts, schedule.window(stop), schedule.tolerance)
+    evidence, allowed = found["diagnostics"], schedule.tolerance * abs(found["llc"])
+    drifting = abs(evidence.drift) > max(2 * evidence.drift_stderr, allowed)
+    return not (np.isin(found["status"], _MAY_PASS).any() or drifting or found["stderr"] > allowed)
 
 
 def _facts(plan: Plan, state: State) -> Facts:

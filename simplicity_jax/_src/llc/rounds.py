@@ -1,6 +1,7 @@
 """A direct call's chains, a round of `layout.round_size` at a time, with stops and saves."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from simplicity_jax._src.llc.sink import Sink
 from simplicity_jax._src.llc.stages import Cue, Stage
 
 Offer = Callable[["Chains"], None]  # called wherever the run could be saved
+IsEnough = Callable[[Record, int], bool]  # whether the run may end at this step
 _MOST_UNREAD = 64  # logs; reading one waits for the devices
 
 
@@ -53,12 +55,10 @@ class Chains:
 
     @property
     def record(self) -> Record:
-        for name, chains, cue, log in self._unread:
-            self._write(name, chains, cue, jax.tree.map(on_host, log))
-        self._unread = []
+        self._read_logs()
         return self._record
 
-    def run(self, offer: Offer, bar: tqdm, is_enough: Callable[[Record, int], bool]) -> int:
+    def run(self, offer: Offer, bar: tqdm, is_enough: IsEnough) -> int:
         """Returns the step at which the run ends."""
         reached, stops = max(chains.step for chains in self.rounds), self.plan.schedule.stops
         bar.update(sum(chains.count * chains.step for chains in self.rounds) - bar.n)
@@ -75,32 +75,38 @@ class Chains:
         return stop
 
     def advance(self, chains: Round, stop: int, offer: Offer, bar: tqdm) -> None:
-        plan, host, cue = self.plan, self.host, self.plan.cue(chains.first_chain)
-
-        def note(stage: Stage, cue: Cue, log: PyTree) -> None:
-            if stage.log:
-                self._unread.append((stage.log, chains, cue, log))
-            if len(self._unread) > _MOST_UNREAD or (self._sink and stage.log == "observables"):
-                _ = self.record
-
-        def play(rows: list[tuple[Stage, Cue]]) -> None:
-            host.state["walkers"], chains.walkers = chains.walkers, None
-            for stage, numbers in rows:
-                host.play_row(stage, Cue(*np.array(numbers, np.int32)), note)
-            chains.walkers = host.state.pop("walkers")
-
+        plan, cue = self.plan, self.plan.cue(chains.first_chain)
         chains.walkers = plan.layout.place(chains.walkers)
         for rows in plan.schedule.rows(plan.team.sampler, cue, chains.step, stop):
-            play(rows)
+            self._play(chains, rows)
             steps = sum(numbers.count for stage, numbers in rows if stage.moves)
             chains.step += steps
             bar.set_postfix_str("", refresh=False)
             bar.update(steps * chains.count)
             offer(self)
         if chains.walkers is not None:
-            play([(REPORT, cue._replace(slot=0))])
+            self._play(chains, [(REPORT, cue._replace(slot=0))])
             if stop == plan.schedule.num_steps:
                 chains.walkers = None  # which frees its memory for the next round
+
+    def _play(self, chains: Round, rows: list[tuple[Stage, Cue]]) -> None:
+        """The host holds the only reference to the walkers, so that a step can use them up."""
+        self.host.state["walkers"], chains.walkers = chains.walkers, None
+        for stage, cue in rows:
+            cue = Cue(*np.array(cue, np.int32))
+            self.host.play_row(stage, cue, functools.partial(self._note, chains))
+        chains.walkers = self.host.state.pop("walkers")
+
+    def _note(self, chains: Round, stage: Stage, cue: Cue, log: PyTree) -> None:
+        if stage.log:
+            self._unread.append((stage.log, chains, cue, log))
+        if len(self._unread) > _MOST_UNREAD or (self._sink and stage.log == "observables"):
+            self._read_logs()
+
+    def _read_logs(self) -> None:
+        for name, chains, cue, log in self._unread:
+            self._write(name, chains, cue, jax.tree.map(on_host, log))
+        self._unread = []
 
     def _write(self, name: str, chains: Round, cue: Cue, log: dict[str, PyTree]) -> None:
         if self._sink and name == "observables":
@@ -111,11 +117,10 @@ class Chains:
         if name not in self._record:
             shape = self.plan.num_chains, self.plan.schedule.slots[name]
             self._record[name] = jax.tree.map(lambda x: _blank(shape, x), log)
-        where = np.s_[
-            chains.first_chain : chains.first_chain + chains.count, cue.slot : cue.slot + cue.count
-        ]
+        real = slice(chains.first_chain, chains.first_chain + chains.count)
+        slots = slice(cue.slot, cue.slot + cue.count)
         for rows, x in zip(*map(jax.tree.leaves, (self._record[name], log)), strict=True):
-            rows[where] = x[: chains.count, : cue.count]
+            rows[real, slots] = x[: chains.count, : cue.count]
 
 
 def _blank(shape: tuple[int, int], like: Any) -> np.ndarray:

@@ -32,8 +32,8 @@ NON_FINITE_GRADIENT = (
     "root at 0, and for a NaN that jnp.where hides."
 )
 NO_GRADIENT = (
-    "loss_fn changes with some arrays whose gradient is zero, as behind stop_gradient or a rounding, "
-    "so nothing would hold them. Leave them out with mask."
+    "loss_fn changes with some arrays whose gradient is zero, as behind stop_gradient or a "
+    "rounding, so nothing would hold them. Leave them out with mask."
 )
 
 
@@ -110,7 +110,8 @@ class Objective(struct.PyTreeNode):
             seeds = part[1].reshape(len(losses), -1).sum(1).astype(losses.dtype)
             return losses, self.model.masked(*pull_back(vary_like(seeds, losses)))
 
-        return self._in_parts(differentiate, batch, shares)
+        with self.arithmetic.precision():  # a custom derivative is traced after the loss is
+            return self._in_parts(differentiate, batch, shares)
 
     def finite_arrays(self, gradient: Weights) -> Bool[Array, " array"]:
         """In the order of `model.array_names`."""
@@ -165,9 +166,14 @@ class Objective(struct.PyTreeNode):
         return optax.microbatching.microbatch(fn, 0, size // parts, kinds)(whole)
 
 
-@jax.jit  # so that loss_fn is traced once, however many programs call it
 def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
     """And the examples' weights, if they have any."""
+    with objective.arithmetic.precision():
+        return _call_loss(objective, weights, examples)
+
+
+@jax.jit  # so that loss_fn is traced once, however many programs call it
+def _call_loss(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
     model, dtype = objective.model, objective.arithmetic.compute_dtype
     size = len(jax.tree.leaves(examples)[0])
     weights = objective.unpack(model.masked(weights, model.weights))
@@ -178,8 +184,7 @@ def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[L
             lambda x: x.astype(dtype) if is_float(x) else x, (weights, model.fixed, examples)
         )
         model = model.replace(fixed=fixed)
-    with objective.arithmetic.precision():
-        losses = model.call(objective.fn, weights, examples)
+    losses = model.call(objective.fn, weights, examples)
     losses, totals = losses.sums() if isinstance(losses, Weighted) else (losses, None)
     if not is_float(losses) or losses.shape[:1] not in ((), (size,)):
         found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", losses)

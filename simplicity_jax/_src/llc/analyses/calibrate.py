@@ -22,9 +22,9 @@ from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status, gravest
 from simplicity_jax._src.llc.localization import Relative
-from simplicity_jax._src.llc.outcome import prepared
 from simplicity_jax._src.llc.plan import Plan, make_plan
 from simplicity_jax._src.llc.preparation.ladder import GAMMAS
+from simplicity_jax._src.llc.preparing import prepared
 from simplicity_jax._src.llc.resuming import stored_or
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import trainable_leaves

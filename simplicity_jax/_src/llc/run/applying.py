@@ -140,4 +140,5 @@ def _apply(
         return fn(Turn(cue, drawn, answers), target, team, *walker)
 
     target, team, *walkers = parts
-    return layout.on_each_chain(for_chain, (cue, target, team), walkers, drawn, answers)
+    with target.problem.arithmetic.precision():  # a sampler has products of its own
+        return layout.on_each_chain(for_chain, (cue, target, team), walkers, drawn, answers)
