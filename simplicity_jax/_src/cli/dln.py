@@ -19,12 +19,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--class", dest="size_class", nargs="+", choices=[*CLASSES, "all"], default=["1k"])
     add("--family", choices=FAMILIES, default="deepest")
     add("--teachers", type=count, default=5, help="per class (default: 5)")
-    add("--protocol", choices=PROTOCOLS, default="paper", help="scaled: nbeta follows the widths")
+    add("--protocol", choices=PROTOCOLS, help="default: equilibrium, or paper for a fixed sampler")
     add("--gradients", choices=GRADIENTS, default="minibatch", help="exact: from the covariance")
     add("--sampler", choices=SAMPLERS, default="default")
     add("--seed", type=flags.seed, default=0)
     add("--step-size", type=float, help="default: tuned, or the paper's for the other samplers")
-    add("--steps", type=count, help="per chain (default: within the paper's count of gradients)")
+    add("--steps", type=count, help="per chain (default: by the class and the protocol)")
     add("--batch-size", type=count, default=500)
     add("--chains", type=count, help="default: 1, or one for each of --devices")
     add("--devices", type=count, help="spread the chains over this many (default: all)")
@@ -45,6 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     check_size(20, teachers=arguments.teachers)
     chains = arguments.chains or arguments.devices or 1
     devices = flags.take_devices(arguments.devices)[:chains]
+    # A fixed sampler takes the paper's step, which belongs to the paper's nbeta.
+    protocol = arguments.protocol or ("equilibrium" if arguments.sampler == "default" else "paper")
     trials = [
         Trial(
             size_class,
@@ -57,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.batch_size,
             chains,
             arguments.widths and tuple(arguments.widths),
-            protocol=arguments.protocol,
+            protocol=protocol,
             gradients=arguments.gradients,
         )
         for size_class in classes

@@ -5,10 +5,11 @@ import hashlib
 import json
 import math
 import pathlib
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -25,13 +26,13 @@ from simplicity_jax._src.dln.teachers import (
 )
 from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.llc.judging.status import gravest
 from simplicity_jax._src.samplers.adaptive import adaptive
 from simplicity_jax._src.samplers.base import Sampler
 from simplicity_jax._src.samplers.momentum import sgnht, underdamped
 from simplicity_jax._src.samplers.sgld import rmsprop_sgld, sgld
 
-PROTOCOLS = ("paper", "scaled")
+PROTOCOLS = ("equilibrium", "paper", "scaled")
 GRADIENTS = ("minibatch", "exact")
 SAMPLERS: dict[str, Callable[..., Sampler]] = {
     "default": adaptive,
@@ -43,6 +44,7 @@ SAMPLERS: dict[str, Callable[..., Sampler]] = {
 Row = dict[str, Any]
 
 _LEAST_SCALED_WIDTH = 2000
+_PRODUCT_GAIN, _STIFFNESS, _FEWEST_EQUILIBRIUM_STEPS = 16, 60, 20_000
 _RESUMABLE_FROM = 2**20  # weights
 _EXACT_SWEEPS, _MOST_EXACT_WORK = 160, 3e7  # the cubes of the widths, summed: about a minute
 # Peaks as measured at 99M weights, with the teacher and the reference gradient.
@@ -57,6 +59,17 @@ def scaled_nbeta(widths: Sequence[int]) -> float:
     needs steps in proportion to nbeta to leave the teacher.
     """
     return float(widths[-1] * max(*widths, _LEAST_SCALED_WIDTH))
+
+
+def equilibrium_setting(widths: Sequence[int]) -> tuple[float, float]:
+    """gamma and nbeta at which chains fill the posterior, and its value is near the limit.
+
+    A layer that only gamma holds multiplies variances by its width over gamma. At gamma = 1 a deep
+    product of those is far too stiff to explore; here they come to 16 in all. nbeta then sets how
+    much stiffer than gamma the loss is: more brings the value nearer the limit, and costs steps.
+    """
+    gamma = statistics.geometric_mean(widths) / _PRODUCT_GAIN ** (1 / (len(widths) - 1))
+    return gamma, _STIFFNESS * widths[-1] * gamma
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +96,14 @@ class Trial:
         return draw_shape(rng, self.family, self.size_class, self.widths)[0]
 
     @property
-    def nbeta(self) -> float:
-        n = CLASSES[self.size_class].n
-        return scaled_nbeta(self.drawn_widths) if self.protocol == "scaled" else n / math.log(n)
+    def quantity(self) -> dict[str, float]:
+        widths, n = self.drawn_widths, CLASSES[self.size_class].n
+        gamma, nbeta = {
+            "equilibrium": equilibrium_setting(widths),
+            "paper": (1.0, n / math.log(n)),
+            "scaled": (1.0, scaled_nbeta(widths)),
+        }[self.protocol]
+        return {"localization": gamma, "nbeta": nbeta}
 
     @property
     def name(self) -> str:
@@ -114,7 +132,8 @@ class Trial:
         if self.sampler == "default":
             sampler = adaptive(*([] if self.step_size is None else [self.step_size]))
             # Tuning must fit in the paper's number of gradients too.
-            num_steps = self.num_steps or size.num_steps * 4 // 5
+            fewest = _FEWEST_EQUILIBRIUM_STEPS * (self.protocol == "equilibrium")
+            num_steps = self.num_steps or max(size.num_steps * 4 // 5, fewest)
             burn_in = num_steps // 2
         else:
             sampler = SAMPLERS[self.sampler](
@@ -130,7 +149,8 @@ class Trial:
             "num_steps": num_steps,
             "burn_in": burn_in,
             "num_chains": self.num_chains,
-            "nbeta": self.nbeta,
+            **self.quantity,
+            "baseline": "mode" if self.protocol == "equilibrium" else "start",
             "batch_size": None if is_exact else self.batch_size,
             "matmul_precision": self.matmul_precision,
         }
@@ -150,8 +170,8 @@ class Trial:
         """What the estimate should find, to add to its row. None where that is not reliable."""
         layers = self.teacher().layers if layers is None else layers
         with warnings.catch_warnings(action="ignore"):
-            key = jax.random.key(self.index)
-            found = exact_llc(key, layers, nbeta=self.nbeta, num_sweeps=num_sweeps)
+            key, quantity = jax.random.key(self.index), cast(Any, self.quantity)
+            found = exact_llc(key, layers, num_sweeps=num_sweeps, **quantity)
         values = {"exact": float(found.llc), "exact_stderr": float(found.stderr)}
         return values if found.ok else dict.fromkeys(values)
 
@@ -162,11 +182,11 @@ class Trial:
             "widths": list(teacher.widths),
             "layer_ranks": list(teacher.layer_ranks),
             "parameters": sum(layer.size for layer in teacher.layers),
-            "nbeta": self.nbeta,
+            **self.quantity,
             "theory": float(teacher.theory),
             "llc": float(result.llc) if finite else None,
             "stderr": float(result.stderr) if math.isfinite(result.stderr) else None,
-            "status": Status(int(result.status.max())).name,
+            "status": gravest(result.status).name,
             "gradient_evaluations": int(result.gradient_evaluations.max()),
             "library_version": VERSION,
             "device": jax.devices()[0].device_kind,

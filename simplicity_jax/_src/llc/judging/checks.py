@@ -9,7 +9,7 @@ from simplicity_jax._src.llc.judging.status import GRAVITY, Diagnostics, Status
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
 # that are significant and yet too small to matter.
-MAX_STDERR = 0.04
+MAX_STDERR = 0.05  # so that two standard errors are within 10%
 _MAX_BIAS = 0.07
 _MAX_DESCENT = 0.25
 _MAX_DRIFT = 0.02
