@@ -1,6 +1,7 @@
 """Problems that several test files share, so that they also share compiled programs."""
 
 import contextlib
+import signal
 from unittest import mock
 
 import jax
@@ -55,6 +56,24 @@ def run_regression(params=None, data=None, loss_fn=squared_error, key=KEY, **opt
     return sj.estimate_llc(key, loss_fn, params, data, **settings | options)
 
 
+def network_error(params, batch):
+    return (jnp.tanh(batch[0] @ params["in"]) @ params["out"] - batch[1]) ** 2 / 2
+
+
+def network():
+    """A small tanh network that fits its data exactly. A plain gamma of 1 is FAR on it."""
+    rng = np.random.default_rng(0)
+    params = {"in": rng.normal(0, 0.5, (3, 8)), "out": rng.normal(0, 0.5, 8)}
+    x = rng.standard_normal((64, 3))
+    return jax.tree.map(np.float32, (params, (x, np.tanh(x @ params["in"]) @ params["out"])))
+
+
+def run_plain(key=KEY, **options):
+    """The plain call on `network`, which must choose its gamma."""
+    settings = {"nbeta": 1000.0, "num_chains": 2, "num_steps": 200, "progress": False}
+    return sj.estimate_llc(key, network_error, *network(), **settings | options)
+
+
 def assert_same_chains(first, second, tolerance=2e-3):
     np.testing.assert_allclose(first.trace, second.trace, rtol=tolerance, atol=tolerance)
 
@@ -84,6 +103,17 @@ def interrupted_at(step, chain=0):
 
     with watching_chains(look), pytest.raises(KeyboardInterrupt):
         yield
+
+
+def interrupt(run, step, chain=0, **options):
+    """A real Ctrl-C, one block before the run saves and ends. That spares it the other saves."""
+
+    def look(chains):
+        if 0 <= chain - chains.first_chain < chains.count and chains.step >= step:
+            signal.raise_signal(signal.SIGINT)
+
+    with watching_chains(look), pytest.raises(KeyboardInterrupt):
+        run(**options)
 
 
 @contextlib.contextmanager

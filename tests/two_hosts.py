@@ -1,7 +1,7 @@
 """One of two processes on this machine: `python two_hosts.py PORT PROCESS_ID FOLDER`."""
 
-import contextlib
 import json
+import signal
 import sys
 from unittest import mock
 
@@ -18,27 +18,31 @@ jax.distributed.initialize(
     initialization_timeout=120,
 )
 
-from problems import KEY, regression, run_regression  # noqa: E402
+import pytest  # noqa: E402
+from problems import KEY, regression, run_regression, squared_error, watching_chains  # noqa: E402
 
 import simplicity_jax as sj  # noqa: E402
-from simplicity_jax._src.llc.chains import loop  # noqa: E402
+from simplicity_jax._src.core.backend import memory_for  # noqa: E402
+from simplicity_jax._src.llc.plan import Plan  # noqa: E402
+
+
+def loss_fn(w, batch):
+    """Each host rounds in its own way, as two kinds of chip would."""
+    return squared_error(w, batch) * (1 + 2**-22 * jax.process_index())
+
+
+def signal_one_host(chains):
+    if chains.step == 50 and jax.process_index() == 1:
+        signal.raise_signal(signal.SIGINT)
+
 
 assert jax.device_count() == 2 * jax.local_device_count()
 options = {"devices": jax.devices(), "checkpoint_dir": sys.argv[3], "sampler": None}
-advance = loop.Run.advance
-
-
-def stop_at_60(run, chains, steps):
-    if chains.step == 60:
-        raise KeyboardInterrupt
-    return advance(run, chains, 20)
-
-
-with mock.patch.object(loop.Run, "advance", stop_at_60), contextlib.suppress(KeyboardInterrupt):
-    run_regression(checkpoint_every=0, **options)
-with mock.patch.object(loop.Run, "start", None):
-    llc = run_regression(**options)
-    assert run_regression(**options).trace.tolist() == llc.trace.tolist()
+with watching_chains(signal_one_host), pytest.raises(KeyboardInterrupt):
+    run_regression(loss_fn=loss_fn, **options)
+with mock.patch.object(Plan, "preparation", None):
+    llc = run_regression(loss_fn=loss_fn, **options)
+    assert run_regression(loss_fn=loss_fn, **options).trace.tolist() == llc.trace.tolist()
 x = regression()[1][0]
 ed = sj.effective_degree(
     KEY,
@@ -49,4 +53,5 @@ ed = sj.effective_degree(
     batch_size=333,
     devices=jax.devices(),
 )
-print(json.dumps({"trace": llc.trace.tolist(), "per_path": ed.per_path.tolist()}))
+found = {"trace": llc.trace.tolist(), "per_path": ed.per_path.tolist()}
+print(json.dumps(found | {"memory": memory_for(jax.devices())}))

@@ -53,17 +53,36 @@ TREE = {"a": jnp.zeros(2), "b": jnp.zeros(3)}
         ({"observables": [len]}, "observables must map"),
         ({"microbatches": 3}, "must divide batch_size"),
         ({"compute_dtype": jnp.int8}, "compute_dtype"),
+        ({"baseline": "end"}, "baseline must be one of"),
         ({"driver": "fast"}, "driver must be one of"),
         ({"devices": []}, "devices must name"),
         ({"n": 100}, "Leave n out"),
         ({"data": [np.zeros((64, 2)), np.zeros(64)], "n": 100}, "Leave n out"),
         ({"data": lambda key: ZEROS}, "Pass n"),
-        ({"data": iter([ZEROS] * 3), "n": 192}, "ran out of batches"),
+        ({"data": iter([ZEROS] * 3), "n": 193}, "n is 193, .* after 192 examples"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         run_q(**options)
+
+
+def half_stopped(params, constants):
+    return quadratic(params["a"] + jax.lax.stop_gradient(params["b"][:2]), constants)
+
+
+def test_an_array_behind_stop_gradient_is_refused_by_name_and_right_when_masked():
+    with pytest.raises(ValueError, match=r"stop_gradient.*mask.*\['b'\]"):
+        run_q(TREE, loss_fn=half_stopped)
+    traced = jax.jit(lambda params: run_q(params, loss_fn=half_stopped, num_steps=1100))(TREE)
+    assert (traced.status == sj.Status.NO_GRADIENT).all() and "'b'" in traced.message
+    masked = run_q(TREE, loss_fn=half_stopped, mask="a")
+    assert masked.llc == pytest.approx(1.016, rel=0.03) and masked.moved == ("a",)
+
+
+def test_an_array_that_the_loss_ignores_is_not_refused():
+    result = run_q(TREE, loss_fn=lambda params, c: quadratic(params["a"], c))
+    assert result.llc == pytest.approx(1.016, rel=0.03) and result.moved == ("a", "b")
 
 
 def test_samplers_check_their_arguments():

@@ -2,37 +2,45 @@ import json
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
-from problems import assert_same_chains, regression, run_regression, squared_error, unchecked
+from problems import (
+    assert_same_chains,
+    interrupt,
+    interrupted_at,
+    regression,
+    run_plain,
+    run_regression,
+    squared_error,
+    unchecked,
+    watching_chains,
+)
 
 import simplicity_jax as sj
 from simplicity_jax._src.io import folder as checkpoints
-from simplicity_jax._src.llc import estimator
-from simplicity_jax._src.llc.chains import loop
+from simplicity_jax._src.llc.plan import Plan
 
 pytestmark = unchecked
+CPUS = jax.devices("cpu")
+OFF_MINIMUM = regression()[0] + 0.1
 
 
-def interrupt(monkeypatch, after, **options):
-    """Stops a run once it has advanced by 20 steps `after` times, saving each time."""
-    advance, calls = loop.Run.advance, iter(range(after + 1))
+def newest_header(folder):
+    newest = max(folder.glob("chains_[0-9]*"), key=lambda path: int(path.name[7:]))
+    return json.loads((newest / "header/metadata").read_text())
 
-    def advance_or_stop(run, chains, steps):
-        if next(calls) == after:
-            raise KeyboardInterrupt
-        return advance(run, chains, 20)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop.Run, "advance", advance_or_stop)
-        run_regression(checkpoint_every=0, **options)
+def saved_steps(folder):
+    return [group["step"] for group in newest_header(folder)["groups"]]
 
 
 def batches():
@@ -41,46 +49,84 @@ def batches():
 
 
 @pytest.mark.parametrize(
-    ("after", "options"),
+    ("stop", "options"),
     [
-        (2, {"sampler": None}),
-        (7, {"chains_at_once": 1, "observables": {"w": abs}, "thin": 40}),
-        (2, {"data": batches(), "n": 256}),
-        (1, {"sampler": sj.samplers.nuts(), "batch_size": None}),
+        ((25, 0), {"sampler": None, "params": OFF_MINIMUM}),
+        ((75, 1), {"chains_at_once": 1, "observables": {"w": abs}, "thin": 40}),
+        ((50, 0), {"data": batches(), "n": 256}),
+        ((25, 0), {"sampler": sj.samplers.nuts(), "batch_size": None}),
+        ((800, 0), {"sampler": None, "num_steps": 4000, "burn_in": 100, "tolerance": 0.2}),
     ],
+    ids=["from-the-mode", "second-round", "iterable", "nuts", "tolerance"],
 )
-def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, after, options):
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, stop, options):
     unbroken = run_regression(**options)
-    interrupt(monkeypatch, after, checkpoint_dir=tmp_path, **options)
+    interrupt(run_regression, *stop, checkpoint_dir=tmp_path, **options)
     for _ in range(2):  # the second call finds the run finished
         resumed = run_regression(checkpoint_dir=tmp_path, **options)
         np.testing.assert_array_equal(resumed.trace, unbroken.trace)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), resumed, unbroken)
 
 
-def test_a_run_moves_between_drivers_and_devices(tmp_path, monkeypatch):
+def test_a_run_moves_between_drivers_and_devices(tmp_path):
     options = {"sampler": None, "checkpoint_dir": tmp_path}
-    interrupt(monkeypatch, 2, **options)
-    interrupt(monkeypatch, 5, chains_at_once=1, driver="host", **options)
-    resumed = run_regression(devices=jax.devices("cpu")[:2], **options)
+    interrupt(run_regression, 14, **options)
+    interrupt(run_regression, 50, 1, chains_at_once=1, driver="host", **options)
+    assert saved_steps(tmp_path) == [120, 75, 18]
+    resumed = run_regression(devices=CPUS[:2], **options)
     assert_same_chains(resumed, unbroken := run_regression(sampler=None))
-    np.testing.assert_array_equal(resumed.gradient_evaluations, unbroken.gradient_evaluations)
+    assert resumed.llc == pytest.approx(float(unbroken.llc), rel=1e-3)
 
 
-def test_resuming_repeats_no_start_up_work(tmp_path, monkeypatch):
-    interrupt(monkeypatch, 1, checkpoint_dir=tmp_path, sampler=None)
-    unbroken = run_regression(sampler=None)
-    monkeypatch.delattr(loop.Run, "start")
-    monkeypatch.delattr(estimator, "prepare_reference")
-    assert_same_chains(run_regression(checkpoint_dir=tmp_path, sampler=None), unbroken, 0)
+def test_the_plain_call_resumes_with_its_choice_and_repeats_no_preparation(tmp_path, monkeypatch):
+    unbroken = run_plain()
+    interrupt(run_plain, 50, checkpoint_dir=tmp_path)
+    monkeypatch.delattr(Plan, "preparation")
+    for _ in range(2):
+        resumed = run_plain(checkpoint_dir=tmp_path, driver="host")
+        assert resumed.gamma == unbroken.gamma and resumed.relative and resumed.settings["relative"]
+        assert_same_chains(resumed, unbroken, 5e-3)
+        for name in ("relative_distance", "loss_share", "prior_ratio"):
+            found, expected = (getattr(x.diagnostics, name) for x in (resumed, unbroken))
+            assert found == pytest.approx(float(expected), rel=5e-3)
+
+
+def test_ctrl_c_saves_the_last_block(tmp_path):
+    before = signal.getsignal(signal.SIGINT)
+    interrupt(run_regression, 50, checkpoint_dir=tmp_path)
+    assert saved_steps(tmp_path) == [75] and signal.getsignal(signal.SIGINT) is before
+
+
+def test_a_run_saves_and_goes_on_if_the_callers_handler_returns(tmp_path):
+    seen = []
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(saved_steps(tmp_path)))
+    try:
+        with watching_chains(lambda x: x.step == 50 and signal.raise_signal(signal.SIGTERM)):
+            result = run_regression(checkpoint_dir=tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == [[75]]
+    assert_same_chains(result, run_regression(), 0)
+
+
+def start_process(code):
+    tests = pathlib.Path(__file__).parents[1]
+    command = [sys.executable, "-c", f"import conftest, os, problems\n{code}"]
+    return subprocess.Popen(command, cwd=tests, env=os.environ | {"PYTHONPATH": str(tests.parent)})
+
+
+def test_sigterm_saves_the_last_block_and_ends_the_process(tmp_path):
+    process = start_process(
+        "with problems.watching_chains(lambda x: x.step == 50 and os.kill(os.getpid(), 15)):\n"
+        f"    problems.run_regression(checkpoint_dir={str(tmp_path)!r})"
+    )
+    assert process.wait(180) == -signal.SIGTERM and saved_steps(tmp_path) == [75]
+    assert_same_chains(run_regression(checkpoint_dir=tmp_path), run_regression(), 0)
 
 
 def test_a_killed_process_resumes(tmp_path):
-    options = {"driver": "host", "num_steps": 2000, "checkpoint_dir": str(tmp_path)}
-    code = "import conftest, problems; problems.run_regression(checkpoint_every=0, **%r)"
-    tests = pathlib.Path(__file__).parents[1]
-    environment = os.environ | {"PYTHONPATH": str(tests.parent)}
-    process = subprocess.Popen([sys.executable, "-c", code % options], cwd=tests, env=environment)
+    options = {"num_steps": 2000, "checkpoint_dir": str(tmp_path)}
+    process = start_process(f"problems.run_regression(checkpoint_every=0, **{options!r})")
     try:
         deadline = time.monotonic() + 180
         while not list(tmp_path.glob("chains_[3-9]*")) and process.poll() is None:
@@ -89,10 +135,7 @@ def test_a_killed_process_resumes(tmp_path):
     finally:
         process.kill()
     assert process.wait() != 0 and list(tmp_path.glob("chains_*"))
-    resumed = run_regression(**options)
-    np.testing.assert_array_equal(
-        resumed.trace, run_regression(**options | {"checkpoint_dir": None}).trace
-    )
+    assert_same_chains(run_regression(**options), run_regression(num_steps=2000), 0)
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +153,9 @@ def finished(tmp_path_factory):
         ({"data": jax.tree.map(lambda x: x[::-1], regression()[1])}, "data"),
         ({"sampler": sj.samplers.sgld(2e-3)}, "sampler's arguments"),
         ({"localization": 2}, "localization"),
+        ({"localization": None}, "localization"),
+        ({"localization": sj.relative(1.0)}, "relative"),
+        ({"baseline": "start"}, "baseline"),
         ({"key": jax.random.key(1)}, "key"),
         ({"loss_fn": lambda w, batch: 2 * squared_error(w, batch)}, "loss_fn"),
         ({"control_variates": True}, "control_variates"),
@@ -125,7 +171,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(finished, change, named):
 @pytest.mark.parametrize("part", ["header", "arrays", ""])
 def test_a_truncated_checkpoint_gets_a_clear_error(finished, tmp_path, part):
     copy = shutil.copytree(finished, tmp_path / "copy")
-    for path in (next(copy.glob("chains_*")) / part).rglob("*"):
+    for path in copy.glob(f"chains_*/{part}/**/*"):
         if path.is_file():
             path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(ValueError, match="truncated or damaged"):
@@ -133,16 +179,16 @@ def test_a_truncated_checkpoint_gets_a_clear_error(finished, tmp_path, part):
 
 
 def test_a_later_format_is_refused(finished, tmp_path):
-    header = next(shutil.copytree(finished, tmp_path / "copy").glob("chains_*/header/metadata"))
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 4}))
-    with pytest.raises(ValueError, match="format version 4"):
+    header = max(shutil.copytree(finished, tmp_path / "copy").glob("chains_*/header/metadata"))
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 5}))
+    with pytest.raises(ValueError, match="format version 5"):
         run_regression(checkpoint_dir=tmp_path / "copy")
 
 
 @pytest.mark.parametrize("other", [lambda w: w**2 + w**4, lambda w: 1.05 * w**2, jnp.abs])
-def test_a_loss_that_agrees_only_at_the_origin_is_refused(tmp_path, monkeypatch, other):
+def test_a_loss_that_agrees_only_at_the_origin_is_refused(tmp_path, other):
     options = {"params": np.zeros(4, np.float32), "checkpoint_dir": tmp_path}
-    interrupt(monkeypatch, 1, loss_fn=bowl, **options)
+    run_regression(loss_fn=bowl, **options)
     with pytest.raises(ValueError, match=r"another run.*loss_fn"):
         run_regression(loss_fn=lambda w, batch: other(w).sum() + 0 * batch[1], **options)
 
@@ -151,9 +197,9 @@ def bowl(w, batch):
     return jnp.sum(w**2) + 0 * batch[1]
 
 
-def test_another_observable_under_the_same_name_is_refused(tmp_path, monkeypatch):
+def test_another_observable_under_the_same_name_is_refused(tmp_path):
     options = {"chains_at_once": 1, "thin": 40, "checkpoint_dir": tmp_path}
-    interrupt(monkeypatch, 1, observables={"w": abs}, **options)
+    interrupt(run_regression, 25, observables={"w": abs}, **options)
     with pytest.raises(ValueError, match=r"another run.*observables\['w'\]"):
         run_regression(observables={"w": jnp.square}, **options)
 
@@ -165,14 +211,15 @@ def swap_an_array(newest, older):
 
 def change_the_step(newest, older):
     header = newest / "header" / "metadata"
-    header.write_text(header.read_text().replace('"step": 60', '"step": 80'))
+    header.write_text(header.read_text().replace('"step": 50', '"step": 75'))
 
 
 @pytest.mark.parametrize(
     "damage", [swap_an_array, change_the_step, lambda newest, _: shutil.rmtree(newest / "arrays")]
 )
-def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, monkeypatch, damage):
-    interrupt(monkeypatch, 3, checkpoint_dir=tmp_path)
+def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
+    with interrupted_at(50):
+        run_regression(checkpoint_dir=tmp_path, checkpoint_every=0)
     older, newest = sorted(tmp_path.iterdir())
     damage(newest, older)
     with pytest.warns(RuntimeWarning, match="chains_3 is truncated or damaged.*one before"):
@@ -189,12 +236,12 @@ def test_any_folder_name_resumes_and_others_files_are_left_alone(tmp_path, monke
     for path in foreign:
         path.parent.mkdir(parents=True)
         path.write_text("theirs")
-    interrupt(monkeypatch, 3, checkpoint_dir=name)
-    monkeypatch.delattr(loop.Run, "start")
+    interrupt(run_regression, 25, checkpoint_dir=name)
+    monkeypatch.delattr(Plan, "preparation")
     assert np.all(run_regression(checkpoint_dir=name).trace[:, 1:])
     assert all(path.read_text() == "theirs" for path in foreign) and not (tmp_path / "~").exists()
-    header = json.loads((folder / "chains_4/header/metadata").read_text())
-    assert (header["format_version"], header["library_version"]) == (3, sj.__version__)
+    header = newest_header(folder)
+    assert (header["format_version"], header["library_version"]) == (4, sj.__version__)
 
 
 def test_an_address_stays_an_address(tmp_path, monkeypatch):
@@ -230,21 +277,25 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(finished, monke
 
 def test_a_folder_that_cannot_be_written_fails_before_the_first_step(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.delattr(loop.Run, "start")
+    monkeypatch.delattr(Plan, "preparation")
     with pytest.raises(OSError, match="file"):
         run_regression(checkpoint_dir=tmp_path / "file" / "run")
 
 
-def test_what_an_older_version_did_not_measure_hides_no_later_fault(tmp_path, monkeypatch):
-    options = {"sampler": sj.samplers.sgld(0.02), "num_steps": 400, "burn_in": 0}
-    interrupt(monkeypatch, 6, checkpoint_dir=tmp_path, **options)
-    newest = checkpoints.Folder.newest
+def test_a_sampler_whose_state_has_changed_is_refused(tmp_path):
+    class Counting(sj.samplers.Sampler):
+        names: ClassVar[str] = "a"
 
-    def older(folder):
-        header, arrays = newest(folder)
-        added = ("virial", "rounding", "blur", "excess", "norm", "fall")
-        return header, {name: x for name, x in arrays.items() if not name.endswith(added)}
+        def init(self, key, position, local):
+            return dict.fromkeys(self.names, 0)
 
-    monkeypatch.setattr(checkpoints.Folder, "newest", older)
-    found = run_regression(checkpoint_dir=tmp_path, **options).diagnostics
-    assert found.explored > 1 and np.isfinite(found.rounding) and np.isnan(found.loss_share)
+        def step(self, key, position, state, local):
+            return position, state
+
+    class Changed(Counting):
+        names: ClassVar[str] = "ab"
+
+    Changed.__name__ = Counting.__name__
+    interrupt(run_regression, 25, sampler=Counting(), checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="sampler's state has other arrays"):
+        run_regression(sampler=Changed(), checkpoint_dir=tmp_path)

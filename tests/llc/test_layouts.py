@@ -7,61 +7,67 @@ import subprocess
 import sys
 import threading
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from problems import KEY, assert_same_chains, regression, run_regression, unchecked
+from problems import (
+    KEY,
+    assert_same_chains,
+    exact_llc,
+    regression,
+    run_plain,
+    run_regression,
+    squared_error,
+    unchecked,
+    watching_chains,
+)
 
 import simplicity_jax as sj
-from simplicity_jax._src.llc.chains import loop, rounds
+from simplicity_jax._src.core import progress
 
 pytestmark = unchecked
 CPUS = jax.devices("cpu")
+KEYS = jax.random.split(KEY, 2)
 
 
-def first_weight(w):
-    return w[0]
+def on_two_devices(fn, check_vma=True):
+    def for_device(keys):
+        return jax.tree.map(lambda x: x[None], fn(keys[0]))
+
+    specs = {"in_specs": P("keys"), "out_specs": P("keys"), "check_vma": check_vma}
+    return jax.jit(jax.shard_map(for_device, mesh=Mesh(np.array(CPUS[:2]), ("keys",)), **specs))
 
 
-@unchecked
-class TestTransformations(chex.TestCase):
-    @chex.variants(with_jit=True, with_device=True)
-    def test_default_sampler(self):
-        def run(key, params, data):
-            return run_regression(
-                params, data, key=key, sampler=None, observables={"w": first_weight}
-            )
-
-        direct, varied = run(KEY, *regression()), self.variant(run)(KEY, *regression())
-        assert_same_chains(varied, direct)
-        chex.assert_trees_all_close(varied.observables, direct.observables, atol=1e-3)
-        np.testing.assert_allclose(varied.gradient_evaluations, direct.gradient_evaluations, atol=1)
-
-
-def test_vmap_and_pmap_over_keys():
-    keys = jax.random.split(KEY, 2)
-    direct = np.stack([run_regression(key=key).trace for key in keys])
-    for transform in (jax.vmap, lambda fn: jax.pmap(fn, devices=CPUS[:2])):
-        results = transform(lambda key: run_regression(key=key))(keys)
-        np.testing.assert_allclose(results.trace, direct, atol=2e-3)
-        assert "LLCResult(llc=[" in repr(results)
+@pytest.mark.parametrize(
+    "over_keys",
+    [
+        lambda fn: lambda keys: jax.tree.map(lambda *x: np.stack(x), *map(jax.jit(fn), keys)),
+        jax.vmap,
+        lambda fn: jax.pmap(fn, devices=CPUS[:2]),
+        on_two_devices,
+    ],
+    ids=["jit", "vmap", "pmap", "shard_map"],
+)
+def test_the_plain_call_chooses_alike_under_every_transformation(over_keys):
+    direct, found = [run_plain(key) for key in KEYS], over_keys(run_plain)(KEYS)
+    assert all(x.relative and x.regime == sj.Regime.LOCAL for x in direct)
+    assert found.gamma == direct[0].gamma and "LLCResult(llc=[" in repr(found)
+    for name in ("localization", "relative", "regime", "status", "gradient_evaluations"):
+        np.testing.assert_array_equal(getattr(found, name), [getattr(x, name) for x in direct])
+    np.testing.assert_allclose(found.llc, [x.llc for x in direct], rtol=2e-3)
+    np.testing.assert_allclose(found.trace, [x.trace for x in direct], atol=0.02)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_inside_shard_map(check_vma):
-    keys, mesh = jax.random.split(KEY, 2), Mesh(np.array(CPUS[:2]), ("keys",))
+def test_gamma_1_is_far_on_that_network():
+    assert run_plain(localization=1.0).regime == sj.Regime.FAR
 
-    def run(keys, params):
-        return run_regression(params, key=keys[0], sampler=None).trace[None]
 
-    specs = {"in_specs": (P("keys"), P()), "out_specs": P("keys"), "check_vma": check_vma}
-    traces = jax.jit(jax.shard_map(run, mesh=mesh, **specs))(keys, regression()[0])
-    direct = run_regression(key=keys[1], sampler=None)
-    np.testing.assert_allclose(traces[1], direct.trace, atol=2e-3)
+def test_inside_a_shard_map_that_does_not_check_what_varies():
+    traces = on_two_devices(lambda key: run_regression(key=key).trace, check_vma=False)(KEYS)
+    np.testing.assert_allclose(traces[1], run_regression(key=KEYS[1]).trace, atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -90,15 +96,35 @@ def test_more_chains_or_steps_extend_a_run():
     np.testing.assert_allclose(longer.trace[:3, :120], run_regression().trace, atol=2e-3)
 
 
+def test_chain_0_is_unchanged_when_chains_are_added():
+    options = {"params": regression()[0] + 0.1, "sampler": None, "num_steps": 16}
+    options |= {"chains_at_once": 1, "driver": "host"}
+    alone, *more = (run_regression(num_chains=count, **options) for count in (1, 2, 24))
+    for result in more:
+        np.testing.assert_array_equal(result.trace[0], alone.trace[0])
+        assert result.plan["control_variates"] and alone.plan["control_variates"]
+
+
+def first_four(w, batch):
+    return squared_error(w[:4], batch)
+
+
+def test_frozen_entries_change_neither_the_estimate_nor_its_checks():
+    """The curvatures differ by 1e6 and lie off the axes, so the low-rank mass is needed."""
+    rng = np.random.default_rng(0)
+    rotation = np.linalg.qr(rng.standard_normal((4, 4)))[0]
+    x = np.float32(rng.standard_normal((64, 4)) * np.geomspace(1, 1e3, 4) @ rotation)
+    options = {"sampler": None, "batch_size": None, "num_steps": 1500, "nbeta": 100.0}
+    problem = np.zeros(2**14 + 1, np.float32), (x, 0 * x[:, 0]), first_four
+    result = run_regression(*problem, mask=np.arange(2**14 + 1) < 4, **options)
+    exact = exact_llc(np.linalg.eigvalsh(np.float64(x).T @ x / 64), 100)
+    assert result.llc == pytest.approx(exact, rel=0.12) and result.plan["dimension"] == 4
+    assert result.diagnostics.explored == pytest.approx(1, abs=0.25)
+    assert np.isfinite(result.diagnostics.acceptance) and result.regime == sj.Regime.LOCAL
+
+
 def two_layers(params, x):
     return jnp.mean((x @ params["a"] @ params["b"] + params["c"]) ** 2, axis=1)
-
-
-def spy_on_chains(monkeypatch, look):
-    advance = loop.Run.advance
-    monkeypatch.setattr(
-        loop.Run, "advance", lambda run, chains, steps: look(chains) or advance(run, chains, steps)
-    )
 
 
 @pytest.mark.parametrize("driver", ["scan", "host"])
@@ -110,7 +136,7 @@ def test_sharded_weights_are_never_whole_on_one_device(monkeypatch, driver):
     sharded = jax.device_put(params, {k: NamedSharding(mesh, spec) for k, spec in specs.items()})
     options = {"loss_fn": two_layers, "data": x, "sampler": None, "num_steps": 12, "num_chains": 2}
     plain, programs = run_regression(params, **options), []
-    compile_and_load = jax._src.compiler.backend_compile_and_load
+    compile_and_load = jax._src.compiler.compile_or_get_cached
 
     def compile_and_keep(*args, **options):
         executable = compile_and_load(*args, **options)
@@ -121,32 +147,31 @@ def test_sharded_weights_are_never_whole_on_one_device(monkeypatch, driver):
         for leaf in jax.tree.leaves((chains.walkers.position, chains.walkers.state.momentum)):
             assert leaf.addressable_shards[0].data.size == leaf.size // 8
 
-    spy_on_chains(monkeypatch, look)
-    monkeypatch.setattr(jax._src.compiler, "backend_compile_and_load", compile_and_keep)
-    assert_same_chains(run_regression(sharded, devices=mesh, driver=driver, **options), plain, 5e-3)
+    monkeypatch.setattr(jax._src.compiler, "compile_or_get_cached", compile_and_keep)
+    with watching_chains(look):
+        found = run_regression(sharded, devices=mesh, driver=driver, **options)
+    assert_same_chains(found, plain, 5e-3)
     assert any("136,64]" in program for program in programs)
     for program in programs:
         assert not re.findall(r".*(?:136,256|256,72|136,8,32)\].*", program)
 
 
-def test_frozen_weights_are_not_part_of_a_chain(monkeypatch):
-    sizes = []
-    spy_on_chains(monkeypatch, lambda chains: sizes.extend(map(np.size, jax.tree.leaves(chains))))
-    params = {"a": jnp.zeros((50, 60)), "b": jnp.eye(60, 4), "c": jnp.zeros(4)}
-    run_regression(params, np.ones((32, 50)), two_layers, mask="c", num_steps=10)
-    assert max(sizes) == 3 * 10
+def test_frozen_weights_are_not_part_of_a_chain():
+    params, sizes = {"a": jnp.zeros((50, 60)), "b": jnp.eye(60, 4), "c": jnp.zeros(4)}, []
+    with watching_chains(lambda x: sizes.extend(map(np.size, jax.tree.leaves(x.walkers)))):
+        run_regression(params, np.ones((32, 50)), two_layers, mask="c", num_steps=10)
+    assert max(sizes) == 3 * 4
 
 
 def test_a_long_direct_call_shows_progress(monkeypatch, capsys):
-    real = rounds.tqdm
-    monkeypatch.setattr(rounds, "tqdm", lambda **options: real(**options | {"delay": 0}))
+    monkeypatch.setattr(progress, "_DELAY", 0)
     run_regression(progress=True)
     assert "/360" in capsys.readouterr().err
 
 
 def test_progress_shows_while_compiling(monkeypatch, capsys):
-    monkeypatch.setattr(rounds, "_BAR_DELAY", 1)
-    with rounds.progress_bar(10, shown=True):
+    monkeypatch.setattr(progress, "_DELAY", 1)
+    with progress.progress_bar(10, shown=True):
         timers = [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]
         timers[-1].join()
     assert "compiling" in capsys.readouterr().err
@@ -174,6 +199,7 @@ def test_two_processes_resume_a_run_and_both_read_its_result(tmp_path):
     assert list(tmp_path.glob("chains_*"))
     for output in outputs:
         found = json.loads(output[output.index(b"{") : output.rindex(b"}") + 1])  # Gloo prints too
+        assert found["memory"] > 0
         np.testing.assert_allclose(found["trace"], run_regression(sampler=None).trace, atol=2e-3)
         np.testing.assert_allclose(found["per_path"], degree.per_path, rtol=1e-3)
 

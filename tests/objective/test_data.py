@@ -13,7 +13,10 @@ from problems import (
     unchecked,
 )
 
-import simplicity_jax as sj
+from simplicity_jax._src.llc.estimate import with_defaults
+from simplicity_jax._src.llc.plan import make_plan
+from simplicity_jax._src.llc.preparing import prepared
+from simplicity_jax._src.llc.run import host
 from simplicity_jax._src.objective import loaders
 from simplicity_jax._src.objective.cost import Cost
 from simplicity_jax._src.objective.data import Batch, fill, open_data
@@ -39,6 +42,23 @@ def test_an_ordered_iterable_longer_than_the_run_counts_whole():
 def test_an_iterable_gives_the_chains_of_its_arrays():
     batches = as_batches(regression()[1], 100)
     assert_same_chains(run_regression(data=batches, n=256), run_regression())
+
+
+def test_the_preparation_reads_different_batches_of_an_iterable(monkeypatch):
+    evaluate, seen = host.evaluate, []
+
+    def watched(layout, target, query, paired):
+        seen.append(tuple(np.asarray(query.batch.rows[0]).tolist()))
+        return evaluate(layout, target, query, paired)
+
+    monkeypatch.setattr(host, "evaluate", watched)
+    optimum, data = regression()
+    options = with_defaults({"n": 256, "localization": 1.0, "num_chains": 3})
+    plan = make_plan(KEY, squared_error, optimum, as_batches(data, 16), options)
+    fall = prepared(plan, plan.survey(), plan.start()).state["survey"].fall
+    exact = (squared_error(0 * optimum, data) - squared_error(optimum, data)).mean()
+    assert fall.count == 8 and fall.stderr > 0 and abs(fall.value - exact) < 3 * fall.stderr
+    assert len(set(seen)) > 8 and all(min(rows) < 16 and max(rows) >= 240 for rows in seen)
 
 
 class Loader:
@@ -108,10 +128,11 @@ def test_a_pass_weighs_a_ragged_last_batch_rightly(reduce):
     moved = optimum + 0.1
     result = run_regression(moved, loss_fn=lambda w, b: reduce(squared_error(w, b)), **options)
     assert result.loss == pytest.approx(squared_error(moved, (x, y)).mean(), rel=1e-3)
-    # The chains settle at the optimum only if the control variate has the whole gradient.
-    hessian = x.T @ x / 256
-    drop = 0.01 * hessian.sum() * float(result.nbeta) / 2
-    assert result.diagnostics.descent == pytest.approx(drop, abs=0.7)
+    # The mode is found only if the pass has the whole gradient.
+    hessian, nbeta = np.float64(x).T @ x / 256, float(result.nbeta)
+    mode = np.linalg.solve(nbeta * hessian + np.eye(4), np.full(4, 0.1))  # less the optimum
+    drop = nbeta / 2 * (0.01 * hessian.sum() - mode @ hessian @ mode)
+    assert result.llc - result.raw_llc == pytest.approx(drop, rel=0.02)
 
 
 def test_the_default_batch_follows_the_cost_of_an_example():
@@ -119,10 +140,8 @@ def test_the_default_batch_follows_the_cost_of_an_example():
         def loss_fn(w, x):
             return (x[:, None, None] * jax.numpy.ones((width, 1)) @ w[:1]).mean((1, 2)) ** 2
 
-        def run(w):
-            return sj.estimate_llc(KEY, loss_fn, w, np.ones(2000), sampler=sj.samplers.sgld(1e-3))
-
-        return jax.eval_shape(run, np.ones((1, 64), np.float32)).settings["batch_size"]
+        plan = make_plan(KEY, loss_fn, np.ones((1, 64)), np.ones(2000), with_defaults({}))
+        return plan.settings["batch_size"]
 
     assert [batch_size(width) for width in (1, 2**14, 2**21)] == [2000, 64, 4]
     assert Cost(products=512 * 2**23).affordable_batch(512) == 128

@@ -122,6 +122,7 @@ def squares(params, constants):
 
 
 REFINED = {"nbeta": 100, "num_steps": 6000, "sampler": sj.samplers.underdamped(2e-3)}
+REFINED["localization"] = 1.0
 
 
 def test_every_layer_has_half_its_weights():

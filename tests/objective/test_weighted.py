@@ -25,8 +25,8 @@ def draw(key):
 
 
 def estimate(data, **options):
-    sampler = sj.samplers.underdamped(0.02)
-    return sj.estimate_llc(KEY, loss_fn, ORIGIN, data, nbeta=5, sampler=sampler, **options)
+    options |= {"nbeta": 5, "localization": 1.0, "sampler": sj.samplers.underdamped(0.02)}
+    return sj.estimate_llc(KEY, loss_fn, ORIGIN, data, **options)
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,7 @@ def test_heads_and_layers_of_a_stack():
 
     problem = (KEY, squares, jax.tree.map(jnp.zeros_like, linen), np.zeros(4))
     options = {"nbeta": 100, "num_steps": 3000, "sampler": sj.samplers.underdamped(2e-3)}
+    options["localization"] = 1.0
     heads = sj.llc_by_head(*problem, **options)
     assert list(heads) == [f"attend[{i}]/head_{j}" for i in range(3) for j in range(2)]
     np.testing.assert_allclose([r.llc for r in heads.values()], 15, rtol=0.1)

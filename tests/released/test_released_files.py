@@ -77,6 +77,8 @@ def test_a_half_finished_checkpoint_goes_on_from_its_positions(name, tmp_path):
         np.testing.assert_array_equal(draws[0][:, :2], draws[1][:, :2])
     assert np.mean(result.trace[:, step:]) == pytest.approx(runs.exact_llc(), rel=0.3)
     assert result.tuned.keys() >= unbroken.tuned.keys()
+    # What that release did not measure hides nothing that the later steps show.
+    assert 0.5 < result.diagnostics.explored < 2 and np.isfinite(result.diagnostics.rounding)
     np.testing.assert_array_equal(
         runs.estimate(checkpoint_dir=tmp_path, **options).trace, result.trace
     )

@@ -56,6 +56,7 @@ def identify(
     settings: Mapping[str, Any],
 ) -> Identity:
     """Of a run of chains. `mapped` is the data, where the host holds them and not `objective`."""
+    objective = objective.replace(mean_weight=None)  # which follows from the loss and the data
     model, source = objective.model, objective.data.source
     arrays = {
         "key": key,
