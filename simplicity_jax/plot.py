@@ -4,8 +4,8 @@ Error bars and bands are two standard errors. A cross marks an estimate that is 
 a triangle one that is `FAR`, and a square one that is `CURVATURE_ONLY`.
 """
 
+from simplicity_jax._src.toolkit.curves import along_training
 from simplicity_jax._src.toolkit.plot import (
-    along_training,
     by_head,
     by_layer,
     calibration,
@@ -14,6 +14,7 @@ from simplicity_jax._src.toolkit.plot import (
     spectrum,
     traces,
 )
+from simplicity_jax._src.toolkit.token_map import susceptibilities
 
 __all__ = [
     "along_training",
@@ -23,5 +24,6 @@ __all__ = [
     "path_fit",
     "sensitivity",
     "spectrum",
+    "susceptibilities",
     "traces",
 ]

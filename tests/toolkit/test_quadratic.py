@@ -42,6 +42,17 @@ def test_the_value_is_the_closed_form_within_its_error(eigenvalues):
     assert found.stderr <= 0.07 * found.llc + 1e-4
 
 
+def test_a_slope_counts_only_from_the_start():
+    eigenvalues, w = np.geomspace(1e-2, 3, SIZE), np.full(SIZE, 0.3, np.float32)
+    problem = KEY, form, w, np.diag(eigenvalues)[None]
+    mode = w / (1 + 10 * eigenvalues)
+    found = sj.quadratic_llc(*problem, nbeta=10.0).check()
+    assert found.llc == pytest.approx(exact_llc(eigenvalues, 10), rel=1e-3)
+    published = sj.quadratic_llc(*problem, nbeta=10.0, baseline="start")
+    assert found.llc - published.llc == pytest.approx(5 * eigenvalues @ (w**2 - mode**2), rel=1e-3)
+    assert measure(eigenvalues, baseline="start").llc == measure(eigenvalues).llc
+
+
 def test_under_jit_and_with_a_mask():
     eigenvalues = np.geomspace(1e-2, 10, SIZE)
     assert measure(eigenvalues, jax.jit).llc == pytest.approx(

@@ -28,7 +28,8 @@ def test_results_of_different_quantities_are_not_compared(sound):
         "localization": sound.replace(localization=100 * sound.localization, llc=sound.llc + 9),
         "nbeta": sound.replace(nbeta=2 * sound.nbeta),
     }
-    kind = sound.replace(settings=sound.settings.copy({"relative": True}))
+    others["baseline"] = sound.replace(settings=sound.settings.copy({"baseline": "start"}))
+    kind = sound.replace(relative=np.True_)
     for name, other in [*others.items(), ("localization", kind)]:
         with pytest.warns(RuntimeWarning, match=f"differ in {name}, so"):
             found = sj.compare(sound, other)
@@ -40,6 +41,14 @@ def test_results_of_different_quantities_are_not_compared(sound):
     assert sj.compare(first, first.replace(settings=first.settings.copy({"num_paths": 9}))).ok
     with pytest.warns(RuntimeWarning, match="differ in normalize"):
         assert not sj.compare(first, degree(KEY, w, normalize=not first.settings["normalize"])).ok
+
+
+def test_a_comparison_has_the_errors_that_its_results_carry(sound):
+    other = run_regression(key=jax.random.key(1))
+    wider = [x.replace(stderr=5 * x.stderr) for x in (sound, other)]
+    assert sj.compare(*wider).stderr == pytest.approx(5 * float(sj.compare(sound, other).stderr))
+    shorter = other.replace(trace=other.trace[:, :100])  # so the draws cannot be paired
+    assert sj.compare(sound, shorter).stderr == pytest.approx(np.hypot(sound.stderr, other.stderr))
 
 
 def test_groups_are_compared_as_by_welchs_test(sound):

@@ -26,66 +26,6 @@ OPTIMUM, (X, Y) = regression()
 NBETA, HESSIAN, RESIDUALS = 256 / np.log(256), X.T @ X / 256, X @ OPTIMUM - Y
 
 
-def probes(w):
-    return squared_error(w, (X[:6], Y[:6]))
-
-
-def mean_loss(w):
-    return squared_error(w, (X, Y)).mean()
-
-
-@functools.cache
-def sampled(component=False):
-    return run_regression(
-        sampler=sj.samplers.underdamped(0.02, momentum=0.5),
-        mask=np.arange(4) < 2 if component else None,
-        observables={"probes": probes, "loss": mean_loss},
-        batch_size=256,
-        num_chains=128,
-        num_steps=2100,
-        burn_in=100,
-    )
-
-
-def covariance(size):
-    """Of the Gaussian posterior in which the first `size` weights move."""
-    inverse = np.linalg.inv(NBETA * HESSIAN[:size, :size] + np.eye(size))
-    return np.pad(inverse, (0, 4 - size))
-
-
-def test_wbic_of_a_linear_gaussian_model():
-    excess = np.trace(HESSIAN @ covariance(4)) / 2
-    assert sampled().wbic == pytest.approx(256 * (np.mean(RESIDUALS**2) / 2 + excess), rel=0.003)
-
-
-def test_influence_of_a_linear_gaussian_model():
-    kernel = X[:6] @ covariance(4) @ X[:6].T
-    exact = -(np.outer(RESIDUALS[:6], RESIDUALS[:6]) * kernel + kernel**2 / 2)
-    draws, spread = sampled().observables["probes"], np.sqrt(-np.diag(exact))
-    assert draws.shape == (128, 1000, 6)
-    scale = np.outer(spread, spread)
-    np.testing.assert_allclose(
-        sj.influence(draws, draws[..., :2]) / scale[:, :2], (exact / scale)[:, :2], atol=0.04
-    )
-    np.testing.assert_allclose(
-        sj.influence(draws, draws, correlation=True), exact / scale, atol=0.02
-    )
-
-
-def test_susceptibility_of_a_linear_gaussian_model():
-    part, whole = covariance(2), covariance(4)
-    gaps = HESSIAN - X[:6, :, None] * X[:6, None]
-    moved = np.trace(HESSIAN @ part) / 2
-    exact = [
-        np.trace(HESSIAN @ part @ gap @ part) / 2 + moved * np.trace(gap @ (part - whole)) / 2
-        for gap in gaps
-    ]
-    found = sj.susceptibility(sampled(component=True), sampled())
-    np.testing.assert_allclose(found, exact, atol=0.06 * np.abs(exact).max())
-    with pytest.raises(ValueError, match="need the observables"):
-        sj.susceptibility(sampled(), sampled(), probes="other")
-
-
 def test_influence_equals_numpy_and_skips_diverged_chains():
     rng = np.random.default_rng(0)
     losses, tokens = 1000 + rng.random((3, 50, 4)), rng.random((3, 50, 2, 3))
@@ -102,12 +42,6 @@ def test_influence_needs_little_more_memory_than_its_inputs():
     shapes = [jax.ShapeDtypeStruct((4, 500, size), jnp.float32) for size in (10_000, 1000)]
     memory = jax.jit(sj.influence).lower(*shapes).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * memory.argument_size_in_bytes
-
-
-def test_draws_line_up_with_the_trace():
-    result = run_regression(observables={"loss": mean_loss}, batch_size=256, burn_in=0, thin=7)
-    excess = NBETA * (result.observables["loss"] - result.loss)
-    np.testing.assert_allclose(excess, result.trace[:, ::7], atol=1e-4)
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit])
@@ -151,10 +85,14 @@ def reduced_rank_model(x, y):
 
 
 def test_a_regular_numpyro_model_has_half_its_dimension():
-    point = {"w": OPTIMUM, "sigma": RESIDUALS.std()}
-    result = sj.numpyro_llc(KEY, linear_model, point, (X, Y), num_steps=8000).check()
+    point = {"w": OPTIMUM + 0.1, "sigma": 1.1 * RESIDUALS.std()}  # short of the optimum
+    options = {"localization": 1.0, "num_steps": 8000}
+    result = sj.numpyro_llc(KEY, linear_model, point, (X, Y), **options).check()
     assert result.llc == pytest.approx(5 / 2, rel=0.06)
     least = 256 * (np.log(2 * np.pi * np.mean(RESIDUALS**2)) + 1) / 2
+    published = sj.numpyro_llc(KEY, linear_model, point, (X, Y), baseline="start", **options)
+    drop = NBETA * (published.loss - least / 256)
+    assert drop > 1 and published.llc == pytest.approx(5 / 2 - drop, abs=0.15)
     assert result.wbic == pytest.approx(least + 5 / 2 * np.log(256), abs=1)
     with pytest.raises(ValueError, match="exactly the sites"):
         sj.numpyro_llc(KEY, linear_model, {"w": OPTIMUM}, (X, Y))
@@ -163,7 +101,8 @@ def test_a_regular_numpyro_model_has_half_its_dimension():
 def test_reduced_rank_regression_in_numpyro():
     data = {"x": np.random.default_rng(0).standard_normal((100, 5)), "y": np.zeros((100, 5))}
     point = {"a": np.zeros((5, 3)), "b": np.zeros((3, 5))}
-    result = sj.numpyro_llc(KEY, reduced_rank_model, point, data, nbeta=1e4, num_steps=8000)
+    options = {"localization": 1.0, "nbeta": 1e4, "num_steps": 8000}
+    result = sj.numpyro_llc(KEY, reduced_rank_model, point, data, **options)
     assert result.llc == pytest.approx(
         float(sj.dln.learning_coefficient([5, 3, 5], 0)[0]), rel=0.08
     )
@@ -251,16 +190,7 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
         sj.load(path)
 
 
-def test_arviz_reads_the_export():
-    arviz = pytest.importorskip("arviz")
-    result = sampled()
-    dataset = sj.to_xarray(result)
-    assert dataset["probes"].dims[:2] == dataset["trace"].dims == ("chain", "draw")
-    assert dataset.attrs["nbeta"] == pytest.approx(NBETA) and dataset.attrs["burn_in"] == 100
-    np.testing.assert_allclose(
-        dataset["trace"], NBETA * (dataset["loss"] - float(result.loss)), atol=1e-3
-    )
-    assert float(arviz.rhat(dataset[["trace"]])["trace"]) == pytest.approx(1, abs=0.01)
+def test_a_degree_lies_along_its_paths():
     degree = tracked()[0].history[0]["ed"]
     assert float(sj.to_xarray(degree)["per_path"].mean()) == pytest.approx(float(degree.ed))
 
@@ -286,7 +216,9 @@ def test_plots_draw_the_results_on_the_axes_given():
         np.interp(dots.get_xdata(), *fit.get_data()), dots.get_ydata(), atol=0.01
     )
     assert [bar.get_height() for bar in axes[2].patches] == list(ed.spectrum)
-    np.testing.assert_array_equal(axes[3].lines[0].get_ydata(), tracker.curve("llc")[1])
+    panels = [axes[3], *figure.axes[5:]]
+    for panel, name in zip(panels, MEASURES, strict=True):
+        np.testing.assert_array_equal(panel.lines[0].get_ydata(), tracker.curve(name)[1])
     assert "DIVERGED" in axes[4].get_title()
 
 
@@ -376,6 +308,7 @@ def random_module_model(x, y):
 )
 def test_numpyro_models_give_the_chains_of_their_likelihood(model, point):
     options = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
+    options["localization"] = 1.0
     result = sj.numpyro_llc(KEY, model, point, (X, Y), batch_size=16, driver="host", **options)
     np.testing.assert_allclose(result.trace, run_regression().trace, atol=2e-3)
     assert result.loss == pytest.approx(np.mean(RESIDUALS**2 + np.log(2 * np.pi)) / 2, rel=1e-4)

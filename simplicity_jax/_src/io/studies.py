@@ -10,7 +10,7 @@ from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.result import LLCResult
 
 Result = LLCResult | EDResult
-History = dict[int, dict[str, Any]]  # step to name to result
+History = dict[int, dict[str, Any]]  # step to name to a result, a scalar or a dict of them
 
 
 def is_history(study: Any) -> bool:
@@ -18,6 +18,23 @@ def is_history(study: Any) -> bool:
         isinstance(step, int | np.integer) and isinstance(row, Mapping)
         for step, row in study.items()
     )
+
+
+def flat_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Each entry of a measure that gave a dict is named as in "heads/head_0"."""
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        entries = {name: value}
+        if isinstance(value, Mapping):
+            entries = flat_row({f"{name}/{part}": x for part, x in value.items()})
+        if twice := flat.keys() & entries.keys():
+            raise ValueError(f"Two measurements have the name {twice.pop()!r}. Rename one.")
+        flat |= entries
+    return flat
+
+
+def flat_history(history: History) -> History:
+    return {step: flat_row(row) for step, row in history.items()}
 
 
 def check_study(study: Any) -> Any:

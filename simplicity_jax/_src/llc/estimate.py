@@ -20,7 +20,7 @@ from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.samplers.base import Sampler
 
 UNRELIABLE = "This LLC is not reliable."
-_MISLEADING = "This LLC is computed correctly, but is not a local learning coefficient."
+MISLEADING = "This LLC is computed correctly, but is not a local learning coefficient."
 
 
 @adopt_callers_mesh
@@ -121,7 +121,7 @@ def estimate_llc(
     if not result.ok:
         warnings.warn(f"{UNRELIABLE} {result.message}", RuntimeWarning, stacklevel=3)
     elif result.regime.item() != Regime.LOCAL:  # type: ignore[union-attr]
-        warnings.warn(f"{_MISLEADING} {result.message}", UserWarning, stacklevel=3)
+        warnings.warn(f"{MISLEADING} {result.message}", UserWarning, stacklevel=3)
     return result
 
 
@@ -136,5 +136,5 @@ def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
 def quietly() -> Iterator[None]:
     """For callers that expect some bad runs, and report them in their own way."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", f"{UNRELIABLE}|{_MISLEADING}")
+        warnings.filterwarnings("ignore", f"{UNRELIABLE}|{MISLEADING}")
         yield

@@ -124,7 +124,7 @@ class _Store:
         numbers |= {name: float(getattr(result, name)) for name in ("llc", "raw_llc", "stderr")}
         numbers |= {"baseline": baseline}
         verdict = {"complete": 1, "ok": int(result.ok), "message": result.message}
-        verdict["measured_from"] = result.settings["baseline"]
+        verdict |= {"measured_from": result.settings["baseline"], "relative": int(result.relative)}
         self._group.attrs.update(netcdf_attributes(dict(result.settings) | numbers | verdict))
         self._zarr.consolidate_metadata(self._path)
 
@@ -132,9 +132,7 @@ class _Store:
         import xarray  # slow to import
 
         ids, steps = self._probes[:, 1:], np.array(schedule.draw_steps)
-        decode = self._tokenizer.decode
-        labels = {i: decode([i], False) for i in np.unique(ids[ids != PADDING]).tolist()}
-        texts = np.array([[labels.get(i, "") for i in row] for row in ids.tolist()], object)
+        texts = token_texts(ids, self._tokenizer)
         axes = {"chain": np.arange(num_chains), "draw": np.arange(len(steps))}
         axes |= {"sequence": np.arange(len(ids)), "position": np.arange(ids.shape[1]) + 1}
         where = ("sequence", "position")
@@ -155,6 +153,12 @@ class _Store:
                     attributes={"_ARRAY_DIMENSIONS": dimensions},
                 )
             self._zarr.consolidate_metadata(partial)
+
+
+def token_texts(ids: np.ndarray, tokenizer: Any) -> np.ndarray:
+    """Empty at padding."""
+    labels = {i: tokenizer.decode([i], False) for i in np.unique(ids[ids != PADDING]).tolist()}
+    return np.array([[labels.get(i, "") for i in row] for row in ids.tolist()], object)
 
 
 def is_complete(path: pathlib.Path) -> bool:

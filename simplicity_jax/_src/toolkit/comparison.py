@@ -36,8 +36,8 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
     A group is a list with one result for each training seed. Its error includes the spread
     between seeds, and `differs` allows for how few they are, by Welch's test.
 
-    Results at another gamma, nbeta, baseline or ED setting are of another quantity. The comparison is then
-    not `ok`, and a direct call warns.
+    Results at another gamma, nbeta, baseline or ED setting are of another quantity. The comparison
+    is then not `ok`, and a direct call warns.
     """
     groups: list[Any] = [list(x) if isinstance(x, list | tuple) else [x] for x in (first, second)]
     every = [*groups[0], *groups[1]]

@@ -10,7 +10,7 @@ import numpy as np
 from simplicity_jax._src.core.checks import widen
 from simplicity_jax._src.core.files import VERSION, netcdf_attributes
 from simplicity_jax._src.degree.result import EDResult
-from simplicity_jax._src.io.studies import History, Result, check_study, is_history
+from simplicity_jax._src.io.studies import History, Result, check_study, flat_history, is_history
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.objective.leaves import named_leaves
 
@@ -26,11 +26,13 @@ def to_xarray(result: Any) -> "xarray.Dataset":
     The draws are the steps after burn-in at which observables were recorded, or all of them if
     there are none. `trace` holds the trace at those steps. Scalars and settings are attributes.
     An observable whose name netCDF forbids is renamed, as "loss/test" is to "loss.test", and
-    keeps its own as the attribute "long_name".
+    keeps its own as the attribute "long_name". A scalar one has its value at the baseline, the mode
+    or w*, as the attribute "at_baseline".
 
     A dict of results lies along `part`, a tracker or its history along `step`, and a calibration
     along `trial`. Each result's scalars and settings are then variables; in a history their names
-    begin with the measure's, as in "llc.stderr", and its value has the measure's name alone.
+    begin with the measure's, as in "llc.stderr", and its value has the measure's name alone. Each
+    entry of a measure that gave a dict is a measure of its own, as in "heads.head_0".
     """
     import xarray  # slow to import
 
@@ -43,7 +45,7 @@ def to_xarray(result: Any) -> "xarray.Dataset":
         columns = {name: ("trial", values) for name, values in study.trials.items()}
         chosen = {name: getattr(study, name) + 0 for name in names}
         return xarray.Dataset(columns, attrs=chosen | ends | _VERSIONS)
-    found = _of_history(study) if is_history(study) else _stacked(study, "part")
+    found = _of_history(flat_history(study)) if is_history(study) else _stacked(study, "part")
     return found.assign_attrs(_VERSIONS)
 
 
@@ -54,9 +56,7 @@ def _of_history(history: History) -> "xarray.Dataset":
     for measure in dict.fromkeys(name for row in history.values() for name in row):
         values = {step: row[measure] for step, row in sorted(history.items()) if measure in row}
         name = _allowed(str(measure))
-        while any(
-            f"{other}.".startswith(f"{name}.") or name.startswith(f"{other}.") for other in taken
-        ):
+        while any(_overlap(name, other) for other in taken):
             name = f"_{name}"
         taken.add(name)
         if all(isinstance(value, Result) for value in values.values()):
@@ -71,6 +71,10 @@ def _of_history(history: History) -> "xarray.Dataset":
         part[name].attrs["long_name"] = str(measure)
         parts.append(part)
     return xarray.merge(parts, join="outer", compat="no_conflicts")
+
+
+def _overlap(name: str, other: str) -> bool:
+    return f"{other}.".startswith(f"{name}.") or name.startswith(f"{other}.")
 
 
 def _stacked(results: Mapping[Any, Result], axis: str) -> "xarray.Dataset":
@@ -115,13 +119,17 @@ def _of_result(result: Result) -> "xarray.Dataset":
         "status": ("chain", result.status),
     }
     draws: dict[str, Any] = {"trace": (("chain", "draw"), result.trace[:, steps])}
-    leaves = named_leaves(result.observables)
+    leaves, anchors = named_leaves(result.observables), named_leaves(result.at_baseline)
     for path, leaf in leaves.items():
         name = _allowed(path)
         while name in draws or name in coordinates or (name != path and name in leaves):
             name = f"observables.{name}"
         axes = ("chain", "draw", *(f"{name}_dim_{i}" for i in range(leaf.value.ndim - 2)))
-        draws[name] = (axes, leaf.value, {"long_name": path})
+        notes: dict[str, Any] = {"long_name": path}
+        if path in anchors and leaf.value.ndim == 2:
+            notes["at_baseline"] = float(anchors[path].value)
+        draws[name] = (axes, leaf.value, notes)
     numbers = {"nbeta": result.nbeta, "localization": result.localization, **result.sampler}
+    numbers["baseline_loss"], attributes["relative"] = result.baseline_loss, int(result.relative)
     attributes |= {"moved": "\n".join(result.moved)} if result.moved else {}
     return xarray.Dataset(draws, coordinates, attributes | jax.tree.map(float, numbers))

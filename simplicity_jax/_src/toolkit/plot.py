@@ -1,20 +1,25 @@
 """The plots of results."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from simplicity_jax._src.core.checks import check_choice
 from simplicity_jax._src.degree.result import EDResult
-from simplicity_jax._src.io.studies import History
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
-from simplicity_jax._src.toolkit.comparison import differences
-from simplicity_jax._src.toolkit.tracking import Tracker, curve
+from simplicity_jax._src.toolkit.marks import (
+    add_legend,
+    axes_or_new,
+    check_one_setting,
+    mark_faults,
+    mark_regimes,
+    regime_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +27,7 @@ if TYPE_CHECKING:
 
 def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
     """Each chain's trace with its status, the burn-in and the estimate."""
-    ax, trace, burn_in = _axes(ax), np.asarray(result.trace), result.settings["burn_in"]
+    ax, trace, burn_in = axes_or_new(ax), np.asarray(result.trace), result.settings["burn_in"]
     if trace.ndim != 2:
         raise ValueError("result is a batch. Pick one: jax.tree.map(lambda x: x[i], result).")
     status, labelled = np.asarray(result.status), len(trace) <= 8
@@ -38,7 +43,8 @@ def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
         ax.set_ylim(low - 0.05 * (high - low), high + 0.45 * (high - low) + 1e-9)
     verdict = ", ".join(Status(code).name for code in np.unique(status))
     verdict += "" if result.regime is None else f", {Regime(int(result.regime)).name}"
-    ax.set(xlabel="step", ylabel="nbeta (L(w) - L(w*))", xlim=(0, trace.shape[1]))
+    anchor = "m" if result.settings["baseline"] == "mode" else "w*"
+    ax.set(xlabel="step", ylabel=f"nbeta (L(w) - L({anchor}))", xlim=(0, trace.shape[1]))
     ax.set_title(f"LLC {float(result.llc):.4g} ± {float(result.stderr):.2g}: {verdict}")
     ax.legend(fontsize="small", ncols=2, loc="upper right")
     return ax
@@ -53,7 +59,7 @@ def sensitivity(
     grids = {"localization": result.localization, "nbeta": result.nbeta}
     grids["step_size"] = result.sampler.get("step_size", np.nan * result.nbeta)
     check_choice("against", against, grids)
-    ax, axis = _axes(ax), list(grids).index(against)
+    ax, axis = axes_or_new(ax), list(grids).index(against)
 
     def lines(values: Any) -> np.ndarray:
         return np.moveaxis(np.asarray(values), axis, -1).reshape(-1, result.llc.shape[axis])
@@ -63,32 +69,32 @@ def sensitivity(
         label = ", ".join(f"{name} {lines(grids[name])[i, 0]:.3g}" for name in varied)
         llc, stderr, ok = (lines(v)[i] for v in (result.llc, result.stderr, result.ok))
         ax.errorbar(x, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label or None)
-        _mark_faults(ax, x, llc, ok)
-        _mark_regimes(ax, x, llc, lines(_regime(result))[i])
+        mark_faults(ax, x, llc, ok)
+        mark_regimes(ax, x, llc, lines(regime_of(result))[i])
     relative = against == "localization" and np.all(result.relative)
     ax.set(
         xlabel="relative localization" if relative else against,
         ylabel="LLC",
         xscale="log" if np.min(grids[against]) > 0 else "symlog",
     )
-    _legend(ax)
+    add_legend(ax)
     return ax
 
 
 def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "Axes":
     """A bar for each entry of `llc_by_layer` or `llc_by_head`."""
-    _check_one_setting(results)
-    ax, rows = _axes(ax), np.arange(len(results))
+    check_one_setting(results)
+    ax, rows = axes_or_new(ax), np.arange(len(results))
     llc, stderr, ok = (
         np.array([getattr(result, field) for result in results.values()])
         for field in ("llc", "stderr", "ok")
     )
     ax.barh(rows, llc, xerr=2 * stderr, capsize=2)
-    _mark_faults(ax, np.nan_to_num(llc), rows, ok)
-    _mark_regimes(ax, np.nan_to_num(llc), rows, list(map(_regime, results.values())))
+    mark_faults(ax, np.nan_to_num(llc), rows, ok)
+    mark_regimes(ax, np.nan_to_num(llc), rows, list(map(regime_of, results.values())))
     ax.set_yticks(rows, [str(name) for name in results], parse_math=False)
     ax.set(xlabel="LLC", ylim=(len(rows) - 0.4, -0.6))
-    _legend(ax)
+    add_legend(ax)
     return ax
 
 
@@ -98,14 +104,14 @@ def by_head(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "A
     places = [(match[1] or "", int(match[2])) for match in found if match]
     if not places or len(places) < len(results):
         raise ValueError('results must come from llc_by_head, with names like "layer/head_0".')
-    _check_one_setting(results)
-    ax, layers = _axes(ax), list(dict.fromkeys(layer for layer, _ in places))
+    check_one_setting(results)
+    ax, layers = axes_or_new(ax), list(dict.fromkeys(layer for layer, _ in places))
     rows, columns = np.array([(layers.index(layer), head) for layer, head in places]).T
     grid = np.full((len(layers), columns.max() + 1), np.nan)
     grid[rows, columns] = [result.llc for result in results.values()]
     ax.figure.colorbar(ax.imshow(grid, cmap="YlOrRd", aspect="auto"), ax=ax, label="LLC")
-    _mark_faults(ax, columns, rows, np.array([result.ok for result in results.values()]))
-    _mark_regimes(ax, columns, rows, list(map(_regime, results.values())))
+    mark_faults(ax, columns, rows, np.array([result.ok for result in results.values()]))
+    mark_regimes(ax, columns, rows, list(map(regime_of, results.values())))
     ax.set_yticks(range(len(layers)), layers, parse_math=False)
     ax.set(xlabel="head", xticks=range(grid.shape[1]))
     if ax.get_legend_handles_labels()[0]:
@@ -113,37 +119,9 @@ def by_head(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "A
     return ax
 
 
-def along_training(
-    tracker: Tracker | History,
-    names: str | Sequence[str] | None = None,
-    *,
-    ax: "Axes | None" = None,
-) -> "Axes":
-    """One or two of a tracker's measures against the step; a second gets the right-hand axis."""
-    history = tracker.history if isinstance(tracker, Tracker) else tracker
-    if names is None:
-        names = list(next(iter(history.values()), ()))[:2]
-    names = [names] if isinstance(names, str) else names
-    if len(names) not in (1, 2):
-        raise ValueError("names must be one or two measures of a tracker that has measured.")
-    ax = _axes(ax)
-    for i, name in enumerate(names):
-        steps, values, errors, ok = curve(history, name)
-        _check_one_setting({f"step {step}": history[step][name] for step in steps})
-        side: Any = ax.twinx() if i else ax
-        side.plot(steps, values, "o-", ms=3, color=f"C{i}")
-        side.fill_between(steps, values - 2 * errors, values + 2 * errors, color=f"C{i}", alpha=0.2)
-        side.set_ylabel(name, color=f"C{i}", parse_math=False)
-        _mark_faults(side, steps, values, ok)
-        _mark_regimes(side, steps, values, [_regime(history[step][name]) for step in steps])
-        _legend(side)
-    ax.set_xlabel("training step")
-    return ax
-
-
 def calibration(found: Calibration, *, ax: "Axes | None" = None) -> "Axes":
     """Each model's short runs against gamma, with the `LOCAL` range and the choice."""
-    ax, trials = _axes(ax), found.trials
+    ax, trials = axes_or_new(ax), found.trials
     short = np.isclose(trials["nbeta"], found.nbeta) & ~trials["is_check"]
     for model in (models := np.unique(trials["model"])):
         rows = np.flatnonzero(short & (trials["model"] == model))
@@ -151,7 +129,7 @@ def calibration(found: Calibration, *, ax: "Axes | None" = None) -> "Axes":
         gamma, llc, stderr, regime = (trials[x][rows] for x in ("gamma", "llc", "stderr", "regime"))
         label = f"model {model}" if 1 < len(models) <= 8 else None
         ax.errorbar(gamma, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label)
-        _mark_regimes(ax, gamma, llc, regime)
+        mark_regimes(ax, gamma, llc, regime)
     if found.local_range is not None:
         low, high = found.local_range
         ax.axvspan(low / 1.3, high * 1.3, color="C2", alpha=0.15, zorder=0, label="LOCAL")
@@ -159,13 +137,13 @@ def calibration(found: Calibration, *, ax: "Axes | None" = None) -> "Axes":
     ax.set(xscale="log", yscale="log" if np.any(trials["llc"] > 0) else "linear", ylabel="LLC")
     ax.set_xlabel("relative localization" if found.relative else "localization")
     ax.set_title(f"nbeta = {found.nbeta:.4g}" + ("" if found.ok else ": no setting is LOCAL"))
-    _legend(ax)
+    add_legend(ax)
     return ax
 
 
 def path_fit(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
     """The outputs that vary most along the first path, and the polynomials fitted to them."""
-    ax, position = _axes(ax), np.linspace(0, 1, 400)
+    ax, position = axes_or_new(ax), np.linspace(0, 1, 400)
     series = {"chebyshev": np.polynomial.Chebyshev, "legendre": np.polynomial.Legendre}
     for i, coefficients in enumerate(np.asarray(result.example_coefficients).T):
         fitted = series[result.settings["basis"]](coefficients, domain=[0, 1])(position)
@@ -178,7 +156,7 @@ def path_fit(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
 
 def spectrum(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
     """The mean size of the coefficients of each degree."""
-    ax, sizes = _axes(ax), np.asarray(result.spectrum)
+    ax, sizes = axes_or_new(ax), np.asarray(result.spectrum)
     ax.bar(np.arange(len(sizes)), sizes, log=bool(np.any(sizes > 0)))
     ax.set(xlabel="degree k", ylabel="mean |c_k|")
     ax.locator_params(axis="x", integer=True)
@@ -187,46 +165,3 @@ def spectrum(result: EDResult, *, ax: "Axes | None" = None) -> "Axes":
         f"{float(result.tail_share):.0%} in the tail"
     )
     return ax
-
-
-def _axes(ax: "Axes | None") -> "Axes":
-    from matplotlib import pyplot  # slow to import, and picks a backend
-
-    return pyplot.subplots(layout="constrained")[1] if ax is None else ax
-
-
-def _mark_faults(ax: "Axes", x: np.ndarray, y: np.ndarray, ok: np.ndarray) -> None:
-    _mark(ax, x[~ok], y[~ok], "x", "not ok")
-
-
-def _mark_regimes(ax: "Axes", x: np.ndarray, y: np.ndarray, regimes: Any) -> None:
-    for regime, marker in ((Regime.FAR, "^"), (Regime.CURVATURE_ONLY, "s")):
-        rows = np.asarray(regimes) == regime
-        _mark(ax, x[rows], y[rows], marker, regime.name)
-
-
-def _mark(ax: "Axes", x: np.ndarray, y: np.ndarray, marker: str, label: str) -> None:
-    if len(x):
-        new = None if label in ax.get_legend_handles_labels()[1] else label
-        ax.plot(x, y, marker, color="black", fillstyle="none", ms=9, zorder=5, label=new)
-
-
-def _regime(result: Any) -> Any:
-    """What has none gets no mark."""
-    regime = getattr(result, "regime", None)
-    return np.zeros(np.shape(getattr(result, "ok", 0)), int) if regime is None else regime
-
-
-def _legend(ax: "Axes") -> None:
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
-
-
-def _check_one_setting(results: Mapping[Any, Any]) -> None:
-    names = [name for name, result in results.items() if isinstance(result, LLCResult)]
-    for name in names[1:]:
-        if changed := differences(results[names[0]], results[name]):
-            raise ValueError(
-                f"{names[0]} and {name} differ in {', '.join(changed)}, so they are different "
-                "quantities. Draw them apart, or measure all at one setting."
-            )

@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,13 @@ import optax
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
+from simplicity_jax._src.core.checks import (
+    Scalar,
+    check_choice,
+    check_count,
+    check_positive,
+    check_size,
+)
 from simplicity_jax._src.llc.arguments import read_nbeta
 from simplicity_jax._src.llc.localization import Localization, read_localization
 from simplicity_jax._src.objective.objective import LossFn
@@ -63,6 +70,7 @@ def quadratic_llc(
     *,
     localization: Localization = 1.0,
     nbeta: ArrayLike | None = None,
+    baseline: Literal["mode", "start"] = "mode",
     num_probes: int = 16,
     num_steps: int = 48,
     batch_size: int | None = None,
@@ -70,13 +78,16 @@ def quadratic_llc(
 ) -> QuadraticResult:
     """1/2 tr[nbeta H (nbeta H + gamma)^-1], with H the Hessian of the mean loss at `params`.
 
-    It is the LLC of a quadratic loss, and of any loss where gamma keeps the chains close. Slight
-    negative curvature lowers it, as it lowers the LLC. Towards -gamma / nbeta the formula has a
-    pole, so one direction past half of that can outweigh all others. It counts as -1/2, goes into
-    `unstable`, and the result is not `ok`.
+    It is the LLC of a quadratic loss with any slope, and of any loss where gamma keeps the chains
+    close. To set it beside a `result`, pass `localization=result.gamma`.
+
+    Slight negative curvature lowers it, as it lowers the LLC. Towards -gamma / nbeta the formula
+    has a pole, so one direction past half of that can outweigh all others. It counts as -1/2, goes
+    into `unstable`, and the result is not `ok`.
 
     Args:
       key, loss_fn, params, localization, nbeta, mask: as for `estimate_llc`.
+      baseline: "start" takes off nbeta times the quadratic's drop from w* to the mode.
       data: arrays. Each step passes over all of them, `batch_size` examples at a time.
       num_probes: vectors of random signs.
       num_steps: of Lanczos's iteration, for each probe.
@@ -92,6 +103,7 @@ def quadratic_llc(
     """
     check_size(14, num_steps=check_count("num_steps", num_steps))
     check_count("num_probes", num_probes, minimum=2)
+    check_choice("baseline", baseline, ("mode", "start"))
     gamma, is_relative = read_localization(localization)
     surface = Surface(key, loss_fn, params, data, batch_size, mask, is_relative)
     nbeta = read_nbeta(nbeta, surface.objective.data.n)
@@ -100,10 +112,17 @@ def quadratic_llc(
     def probe(carry: None, i: Any) -> tuple[None, Float[Array, " 4"]]:
         start = surface.random(i, "rademacher")
         found = optax.tree.scale(nbeta, surface.lanczos(start, num_steps))
-        return carry, _integrate(found, gamma, surface.objective.resolution)
+        return carry, _integrate(found, gamma, surface.objective.resolution, _share)
 
-    probes = surface.scan(probe, None, "num_probes", num_probes)
-    result = _summarize(surface.objective.model.dimension * probes)
+    probes = surface.objective.model.dimension * surface.scan(probe, None, "num_probes", num_probes)
+    drop = jnp.zeros(4, probes.dtype)
+    if baseline == "start":
+        force = optax.tree.scale(nbeta, surface.slope)
+        size = optax.tree.norm(force, squared=True)
+        found = optax.tree.scale(nbeta, surface.lanczos(force, num_steps))
+        per_force = _integrate(found, gamma, surface.objective.resolution, _drop)
+        drop = jnp.where(size > 0, size * per_force, 0)
+    result = _summarize(probes, drop)
     if not isinstance(result.ok, jax.core.Tracer):
         try:
             result.check()
@@ -112,17 +131,28 @@ def quadratic_llc(
     return result
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _integrate(matrix: Tridiagonal, gamma: Scalar, resolution: float) -> Float[Array, " 4"]:
-    """Per weight: Gauss's rule, Radau's, the effect of rounding, and the unstable share."""
+def _share(curvatures: Array, gamma: Scalar) -> Array:
+    """What a direction adds to the LLC."""
+    return jnp.where(curvatures == 0, 0, curvatures / (2 * (curvatures + gamma)))
+
+
+def _drop(curvatures: Array, gamma: Scalar) -> Array:
+    """By how much nbeta L falls from w* to the mode along a direction, at a slope of 1."""
+    return (1 - _share(curvatures, gamma)) / (curvatures + gamma)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _integrate(
+    matrix: Tridiagonal, gamma: Scalar, resolution: float, fn: Callable[[Array, Scalar], Array]
+) -> Float[Array, " 4"]:
+    """The mean of `fn`: Gauss's rule, Radau's, the effect of rounding, and the unstable share."""
     diagonal, below = matrix
 
     def spectrum(diagonal: Array, below: Array) -> tuple[Array, Array]:
         return jnp.linalg.eigh(jnp.diag(diagonal) + jnp.diag(below, -1), symmetrize_input=False)
 
     def value(nodes: Array, vectors: Array) -> Scalar:
-        nodes = jnp.maximum(nodes, -gamma / 2)
-        return jnp.sum(vectors[0] ** 2 * jnp.where(nodes == 0, 0, nodes / (2 * (nodes + gamma))))
+        return jnp.sum(vectors[0] ** 2 * fn(jnp.maximum(nodes, -gamma / 2), gamma))
 
     nodes, vectors = spectrum(diagonal, below[:-1])
     noise = resolution * jnp.abs(nodes).max()
@@ -136,9 +166,10 @@ def _integrate(matrix: Tridiagonal, gamma: Scalar, resolution: float) -> Float[A
 
 
 @jax.jit
-def _summarize(probes: Float[Array, "probe 4"]) -> QuadraticResult:
+def _summarize(probes: Float[Array, "probe 4"], drop: Float[Array, " 4"]) -> QuadraticResult:
     gauss, radau, rounding, unstable = probes.mean(0)
-    llc, truncation = (gauss + radau) / 2, jnp.abs(gauss - radau) / 2
+    llc, rounding = (gauss + radau - drop[0] - drop[1]) / 2, rounding + jnp.abs(drop[2])
+    truncation = (jnp.abs(gauss - radau) + jnp.abs(drop[0] - drop[1])) / 2
     stderr = jnp.hypot(probes[:, :2].mean(1).std(ddof=1) / len(probes) ** 0.5, truncation)
     ok = (jnp.maximum(truncation, rounding) <= _TOLERANCE * jnp.abs(llc)) & (unstable == 0)
     return QuadraticResult(llc, stderr, truncation, rounding, unstable, ok)

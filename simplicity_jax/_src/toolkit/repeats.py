@@ -1,5 +1,6 @@
 """What a second measurement of the same weights shows about the measure, which is opaque."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ _ERRORS = 4  # chains on another device part ways, so their estimates agree only
 
 def other_settings(first: Any, second: Any) -> list[str]:
     """The settings by which two measurements, of any weights, are of different quantities."""
+    if isinstance(first, Mapping) or isinstance(second, Mapping):
+        return _of_entries(other_settings, first, second)
     if isinstance(first, Result) and type(first) is type(second):
         return differences(first, second)
     return ["kind of result"] if isinstance(first, Result) or isinstance(second, Result) else []
@@ -23,6 +26,8 @@ def other_settings(first: Any, second: Any) -> list[str]:
 
 def changes(first: Any, second: Any) -> list[str]:
     """Why two measurements of the same weights cannot be of one quantity."""
+    if isinstance(first, Mapping) or isinstance(second, Mapping):
+        return _of_entries(changes, first, second)
     if names := other_settings(first, second):
         return names
     (old, _, old_ok), (new, _, new_ok) = map(_numbers, (first, second))
@@ -46,10 +51,19 @@ def changes(first: Any, second: Any) -> list[str]:
 
 def reproduces(first: Any, second: Any) -> bool:
     """Whether one can stand for the other."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(reproduces(first[x], second[x]) for x in first)
     if changes(first, second) or not _computed_alike(first, second):
         return False
     pairs = zip(_numbers(first), _numbers(second), strict=True)
     return all(_close(old, new, _SAME_ARITHMETIC, 0).all() for old, new in pairs)
+
+
+def _of_entries(check: Callable[[Any, Any], list[str]], first: Any, second: Any) -> list[str]:
+    if not (isinstance(first, Mapping) and isinstance(second, Mapping)):
+        return ["kind of result"]
+    found = (check(first[name], second[name]) for name in first if name in second)
+    return next(filter(None, found), [])
 
 
 def _computed_alike(first: Any, second: Any) -> bool:

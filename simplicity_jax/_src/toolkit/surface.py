@@ -64,9 +64,9 @@ class Surface:
         self._source = _Source(self.objective, feed, num_losses == opened.batch_size, self.traced)
         backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
         self._on_host = backend.loops_are_slow or feed is not None
-        self.baseline, slope = self.loss_and_gradient(self.origin)
+        self.baseline, self.slope = self.loss_and_gradient(self.origin)
         if not self.traced:
-            finite = jax.jit(Objective.finite_arrays)(self.objective, slope)
+            finite = jax.jit(Objective.finite_arrays)(self.objective, self.slope)
             self.objective.check_finite(np.isfinite(self.baseline), finite)
 
     def loss_and_gradient(self, position: Weights) -> tuple[Scalar, Weights]:

@@ -14,10 +14,10 @@ from simplicity_jax._src.core.reporting import flat_metrics
 from simplicity_jax._src.io import training
 from simplicity_jax._src.io.folder import as_folder
 from simplicity_jax._src.io.history import HistoryFile, weights_fingerprint
-from simplicity_jax._src.io.studies import History, Result
+from simplicity_jax._src.io.studies import History, Result, flat_history, flat_row
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.localization import holding
-from simplicity_jax._src.toolkit.comparison import reading
+from simplicity_jax._src.toolkit.comparison import differences, reading
 from simplicity_jax._src.toolkit.repeats import changes, other_settings, reproduces
 
 Row = dict[str, Any]  # name to result
@@ -45,7 +45,7 @@ class Tracker:
     Args:
       key: a JAX random key.
       measures: name to a pure `fn(key, params)`, which gives an `LLCResult`, an `EDResult` or a
-        scalar.
+        scalar; or a dict of them, as from `llc_by_head`, whose curves are named "measure/entry".
       every: `update` measures at the steps that are a multiple of this.
       path: a local file that holds the history, and is saved after every measurement. A restarted
         job carries on from it. The weights that were measured last lie beside it, and are then
@@ -158,8 +158,15 @@ class Tracker:
         results = {}
         for name in (name for name in self._measures if name in names):
             last = next((row[name] for row in reversed(self.history.values()) if name in row), None)
-            with holding(_setting(last)):
+            with holding(_setting(last)) as choices:
                 results[name] = self._measures[name](self._key, params)
+            if choices and not _estimates(results[name]):
+                warnings.warn(
+                    f"The measure {name!r} leaves localization to the library and gives only a "
+                    "number, so its curve may mix values of gamma. Return the whole result, or "
+                    "pass localization.",
+                    stacklevel=4,
+                )
         return results
 
     def _check_measures(self, like: Any) -> set[str]:
@@ -229,23 +236,32 @@ class Tracker:
         return f"The history as it was is in {where}."
 
 
+def _estimates(result: Any) -> list[LLCResult]:
+    return [x for x in flat_row({"": result}).values() if isinstance(x, LLCResult)]
+
+
 def _setting(result: Any) -> dict[str, Any]:
-    if not isinstance(result, LLCResult) or np.ndim(result.llc):
+    """What all the estimates of a measurement share."""
+    if not (found := _estimates(result)) or any(np.ndim(x.llc) for x in found):
         return {}
-    return {"localization": result.gamma, "baseline": result.settings["baseline"]}
+    setting = {"localization": found[0].gamma, "baseline": found[0].settings["baseline"]}
+    varied = {name for other in found[1:] for name in differences(found[0], other)}
+    return {name: x for name, x in setting.items() if name not in varied}
 
 
 def _metrics(results: Row) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    for name, result in results.items():
+    for name, result in flat_row(results).items():
         rich = isinstance(result, Result)
         metrics |= result.metrics(f"{name}/") if rich else flat_metrics("", {name: result})
     return metrics
 
 
 def curve(history: History, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    history = flat_history(history)
     rows = [(step, *reading(row[name])) for step, row in sorted(history.items()) if name in row]
     if not rows:
-        raise ValueError(f"Nothing was measured as {name!r}. Call update; see history.")
+        known = list(dict.fromkeys(name for row in history.values() for name in row))
+        raise ValueError(f"Nothing was measured as {name!r}. The curves so far are {known[:20]}.")
     steps, values, errors, ok = map(np.array, zip(*rows, strict=True))
     return steps, values, errors, ok

@@ -11,12 +11,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from simplicity_jax._src.core.checks import check_size, widen
+from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.judging.statistics import standard_error
 
 if TYPE_CHECKING:
     import xarray
 
 _DRAWS = ("chain", "draw")
+_BATCHES = 12  # few and long, so that they show slow changes and chains that disagree
+Estimate = Float[Array, "..."]
 
 
 def influence(
@@ -24,7 +28,8 @@ def influence(
     queries: Float[ArrayLike, "chain draw ..."],
     *,
     correlation: bool = False,
-) -> Float[Array, "..."]:
+    return_stderr: bool = False,
+) -> Any:
     """Bayesian influence, -Cov(loss_i, query_j), over all draws of the chains that are finite.
 
     Args:
@@ -32,6 +37,7 @@ def influence(
       queries: (chain, draw, j). Both may have further axes, such as tokens; they are kept.
         In xarray's arrays, "chain" and "draw" may stand anywhere.
       correlation: divide by both standard deviations. A constant then has influence 0.
+      return_stderr: also return each entry's standard error, by batch means.
 
     Returns:
       (i, j). A negative entry means that more weight on example i lowers query j. A loss or
@@ -54,24 +60,60 @@ def influence(
     if first.shape[0] * first.shape[1] < 2:
         raise ValueError("losses must hold at least two draws. Lower thin, or raise num_steps.")
     check_size(33, losses=math.prod(first.shape[2:]), queries=math.prod(second.shape[2:]))
-    return _influence(first, second, correlation)
+    return _influence(first, second, correlation, return_stderr)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _influence(losses: Array, queries: Array, correlation: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _influence(losses: Array, queries: Array, correlation: bool, return_stderr: bool) -> Any:
     kept = _finite_chains(losses) & _finite_chains(queries)
     degrees = kept.sum() * losses.shape[1] - 1
 
-    def centre(x: Array) -> Float[Array, "draws columns"]:
+    def centre(x: Array) -> Float[Array, "chain draw columns"]:
         x = widen(x).reshape(*x.shape[:2], -1)
         x = x - x[kept.argmax(), 0]  # so that a constant column is exactly zero
-        x = jnp.where(kept[:, None, None], x - _mean(x, kept), 0).reshape(-1, x.shape[-1])
-        spread = jnp.sqrt((x**2).sum(0) / degrees)
+        x = jnp.where(kept[:, None, None], x - _mean(x, kept), 0)
+        spread = jnp.sqrt((x**2).sum((0, 1)) / degrees)
         return x / jnp.where(spread > 0, spread, 1) if correlation else x
 
-    covariance = jnp.matmul(centre(losses).T, centre(queries), precision="highest") / degrees
+    first, second, shape = centre(losses), centre(queries), losses.shape[2:] + queries.shape[2:]
+    covariance = _products(first, second) / degrees
     covariance = jnp.where(kept.any(), covariance, jnp.nan)
-    return -covariance.reshape(losses.shape[2:] + queries.shape[2:])
+    if not return_stderr:
+        return -covariance.reshape(shape)
+    error = _covariance_error(first, second, kept, covariance, correlation)
+    return -covariance.reshape(shape), error.reshape(shape)
+
+
+def _products(first: Array, second: Array) -> Float[Array, "i j"]:
+    """Summed over all axes but the last."""
+    first, second = (x.reshape(-1, x.shape[-1]) for x in (first, second))
+    return jnp.matmul(first.T, second, precision="highest")
+
+
+def _covariance_error(
+    first: Float[Array, "chain draw i"],
+    second: Float[Array, "chain draw j"],
+    kept: Bool[Array, " chain"],
+    covariance: Float[Array, "i j"],
+    correlation: bool,
+) -> Float[Array, "i j"]:
+    """Of centred draws. The batches take turns, so memory holds a few results and no more."""
+    chains, length = first.shape[:2]
+    each = min(max(-(-_BATCHES // chains), 2), length)
+
+    def batches(x: Array) -> Float[Array, "batch draw columns"]:
+        return x[:, length % each :].reshape(chains * each, -1, x.shape[-1])
+
+    def add(total: Array, batch: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        x, y, counts = batch
+        # A batch's larger spread raises its products, and leaves the correlation as it is.
+        spread = ((x**2).mean(0)[:, None] + (y**2).mean(0)) / 2 if correlation else 1
+        miss = _products(x, y) / len(x) - covariance * spread
+        return total + jnp.where(counts, miss**2, 0), None
+
+    every = batches(first), batches(second), jnp.repeat(kept, each)
+    squares, count = jax.lax.scan(add, 0 * covariance, every)[0], kept.sum() * each
+    return jnp.sqrt(squares / (count * (count - 1))) * (1 + 1.5 / (count - 1))  # as Student's t
 
 
 def susceptibility(
@@ -81,18 +123,21 @@ def susceptibility(
     loss: str = "loss",
     probes: str = "probes",
     baseline: ArrayLike | None = None,
-) -> Float[Array, "..."]:
+    return_stderr: bool = False,
+) -> Any:
     """The susceptibility of a component C to each probe example x.
 
         E_C[f (L - l_x)] - E_C[f] E[L - l_x],    f = L - L(m)
 
     Args:
       component: a run whose `mask` is C, or the store that `lm.record_losses` wrote of one.
-      full: a run in which all weights move.
+      full: a run in which all weights move, at the same localization and nbeta.
       loss: the name of both runs' scalar observable L.
       probes: the name of both runs' observable l_x, of any shape. The result has that shape.
       baseline: L(m), where m is what `component` is measured from. By default, the observable's
         own value there.
+      return_stderr: also return each entry's standard error, by batch means. Noise that the two
+        runs share through a common key cancels in it.
 
     Reference: Baker et al., arXiv 2504.18274, in the form that devinterp computes.
     """
@@ -108,29 +153,65 @@ def susceptibility(
             raise ValueError("The run that writes this store has not finished. Resume it.")
         return found[loss], found[probes]
 
-    def draws(mean: Any, each: Any) -> tuple[Array, Array]:
-        """L, with axes for the probes, and L - l_x."""
-        mean, each = _as_array(mean), _as_array(each, axes)
-        mean = mean.reshape(*mean.shape, *[1] * (each.ndim - 2))
-        return mean, mean - each
-
     part, whole = observed(component), observed(full)
+    _check_one_posterior(component, full)
     axes = [name for name in getattr(part[1], "dims", ()) if name not in _DRAWS]
     _check_labels(part[1], whole[1], axes)
-    (mean, gap), (_, full_gap) = draws(*part), draws(*whole)
-    if gap.shape[2:] != full_gap.shape[2:]:
+    part, whole = ((_as_array(mean), _as_array(each, axes)) for mean, each in (part, whole))
+    if part[1].shape[2:] != whole[1].shape[2:]:
         raise ValueError(
-            f"Both runs need the same probes; got {gap.shape[2:]} and {full_gap.shape[2:]}."
+            f"Both runs need the same probes; got {part[1].shape[2:]} and {whole[1].shape[2:]}."
         )
-    if baseline is None:
-        is_run = isinstance(component, LLCResult)
-        baseline = (
-            component.at_baseline.get(loss, component.baseline_loss)
-            if is_run
-            else component.baseline
-        )
-    centred = gap - _mean(full_gap, _finite_chains(full_gap))
-    return _mean((mean - baseline) * centred, _finite_chains(gap))
+    baseline = _at_baseline(component, loss) if baseline is None else baseline
+    found = susceptibility_from(part[0] - baseline, part, whole)
+    return found if return_stderr else found[0]
+
+
+@jax.jit
+def susceptibility_from(
+    rise: Float[Array, "chain draw"], part: tuple[Array, Array], whole: tuple[Array, Array]
+) -> tuple[Estimate, Estimate]:
+    """With its standard error. `rise` is f, and the pairs hold each run's draws of L and l_x."""
+    shape = part[1].shape[2:]
+    gap, full_gap = (
+        mean[..., None] - each.reshape(*mean.shape, -1) for mean, each in widen((part, whole))
+    )
+    kept, full_kept = _finite_chains(gap), _finite_chains(full_gap)
+    terms = rise[..., None] * (gap - _mean(full_gap, full_kept))
+    # To first order, this is what each draw of the full run adds through its mean.
+    full_terms = -_mean(rise, kept) * full_gap
+    error = jnp.hypot(_error(terms, kept), _error(full_terms, full_kept))
+    if terms.shape == full_terms.shape:
+        error = jnp.where((kept == full_kept).all(), _error(terms + full_terms, kept), error)
+    return _mean(terms, kept).reshape(shape), error.reshape(shape)
+
+
+def _error(draws: Float[Array, "chain draw columns"], kept: Array) -> Float[Array, " columns"]:
+    return jax.vmap(standard_error, (2, None))(jnp.where(kept[:, None, None], draws, 0), kept)
+
+
+def _at_baseline(run: Any, loss: str) -> Any:
+    if isinstance(run, LLCResult):
+        return run.at_baseline.get(loss, run.baseline_loss)
+    # `to_xarray` gives the first two. A store of losses holds a number as "baseline".
+    known = run[loss].attrs.get("at_baseline"), *map(run.attrs.get, ("baseline_loss", "baseline"))
+    for value in known:
+        if not isinstance(value, str | None):
+            return value
+    raise ValueError("These draws do not say what the loss is at their baseline. Pass baseline.")
+
+
+def _check_one_posterior(component: Any, full: Any) -> None:
+    """The plain call chooses gamma for each mask anew."""
+    for name in ("localization", "relative", "nbeta"):
+        one, other = (getattr(run, name, None) for run in (component, full))
+        if one is None or other is None or is_traced(one, other):
+            continue
+        if not np.allclose(one, other, 1e-5, 0):
+            raise ValueError(
+                f"The two runs differ in {'nbeta' if name == 'nbeta' else 'localization'}. Run the "
+                "component with localization=full.gamma and nbeta=full.nbeta."
+            )
 
 
 def _as_array(x: Any, further: Sequence[str] = ()) -> Array:

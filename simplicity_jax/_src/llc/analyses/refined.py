@@ -1,5 +1,8 @@
 """The LLC of each layer, and of each attention head."""
 
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,8 +10,9 @@ from flax import traverse_util
 from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_count
+from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc.choosing import shared_localization
-from simplicity_jax._src.llc.estimate import estimate_llc
+from simplicity_jax._src.llc.estimate import MISLEADING, UNRELIABLE, estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import (
@@ -20,6 +24,8 @@ from simplicity_jax._src.objective.leaves import (
 )
 from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.objective import LossFn
+
+Masks = dict[str, Callable[[], Any]]  # each is made when it is needed, since it can be large
 
 # Where Flax's attention layers keep the head axis. The output bias belongs to no head.
 _HEAD_AXES = {
@@ -58,28 +64,33 @@ def llc_by_head(
 ) -> dict[str, LLCResult]:
     """The LLC with only one attention head moving, for every head, keyed "layer/head_0".
 
-    The arguments are those of `estimate_llc`.
+    The arguments are those of `estimate_llc`. With no `localization`, all heads get the one that
+    it would choose for the whole model.
     """
     return _estimate_each(head_masks(params), key, loss_fn, params, data, options)
 
 
-def layer_masks(params: Any, depth: int | None, stacked: str | None) -> dict[str, Any]:
+def layer_masks(params: Any, depth: int | None, stacked: str | None) -> Masks:
     depth = depth if depth is None else check_count("depth", depth)
     leaves, root = trainable_leaves(params), int(is_linen_variables(params))
-    layers: dict[str, dict[Path, Any]] = {}
+    layers: dict[str, list[tuple[Leaf, tuple[int, ...]]]] = {}
     stacks = {} if stacked is None else select_weights(stacked, params)
     for name, leaf in leaves.items():
         path = leaf.path[root:]
         layer = path_name(path[:depth] if depth else path[:-1] or path)
         for index in np.ndindex(leaf.value.shape[:1] if name in stacks else ()):
-            on = _only(leaf.value.shape, index) if index else True
-            layers.setdefault(layer + _suffix(index), {})[leaf.path] = on
-    return {layer: _mask(leaves, moving) for layer, moving in layers.items()}
+            layers.setdefault(layer + _suffix(index), []).append((leaf, index))
+
+    def mask(layer: str) -> Any:
+        moving = {x.path: _only(x.value.shape, i) if i else True for x, i in layers[layer]}
+        return _mask(leaves, moving)
+
+    return {layer: functools.partial(mask, layer) for layer in layers}
 
 
-def head_masks(params: Any) -> dict[str, Any]:
+def head_masks(params: Any) -> Masks:
     return {
-        f"{name}/head_{head}".lstrip("/"): attention_head(params, name, head)
+        f"{name}/head_{head}".lstrip("/"): functools.partial(attention_head, params, name, head)
         for name, (*_, num_heads) in _attention_layers(params).items()
         for head in range(num_heads)
     }
@@ -128,16 +139,27 @@ def _attention_layers(params: Any) -> dict[str, tuple[Path, tuple[int, ...], int
 
 
 def _estimate_each(
-    masks: dict[str, Any], key: Any, loss_fn: Any, params: Any, data: Any, options: dict[str, Any]
+    masks: Masks, key: Any, loss_fn: Any, params: Any, data: Any, options: dict[str, Any]
 ) -> dict[str, LLCResult]:
     if clash := {"mask", "checkpoint_dir"} & set(options):
         raise ValueError(f"{clash.pop()} applies to one run. Pass it to estimate_llc instead.")
     data, options = read_once(data, options)
     options["localization"] = shared_localization(key, loss_fn, params, data, options)
-    return {
-        name: estimate_llc(key, loss_fn, params, data, mask=mask, **options)
-        for name, mask in masks.items()
-    }
+    results = {}
+    for name, mask in masks.items():
+        with quietly():
+            result = estimate_llc(key, loss_fn, params, data, mask=mask(), **options)
+        if not is_traced(result):
+            _warn(name, result)
+        results[name] = result
+    return results
+
+
+def _warn(part: str, result: LLCResult) -> None:
+    if not result.ok:
+        warnings.warn(f"{UNRELIABLE} In {part}: {result.message}", RuntimeWarning, stacklevel=4)
+    elif result.regime:
+        warnings.warn(f"{MISLEADING} In {part}: {result.message}", UserWarning, stacklevel=4)
 
 
 def _mask(leaves: dict[str, Leaf], moving: dict[Path, Any]) -> Any:

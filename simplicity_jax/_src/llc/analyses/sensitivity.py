@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from simplicity_jax._src.core.checks import check_positive
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.io.folder import as_folder
+from simplicity_jax._src.llc.choosing import shared_localization
 from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.localization import Relative, read_localization
@@ -29,7 +30,7 @@ def llc_sensitivity(
     params: Any,
     data: Any,
     *,
-    localization: Grid | Relative | Sequence[Relative] = (1.0, 10.0, 100.0),
+    localization: Grid | Relative | Sequence[Relative] | None = (1.0, 10.0, 100.0),
     nbeta: Grid | None = None,
     step_size: Grid | None = None,
     sampler: Sampler | None = None,
@@ -40,7 +41,8 @@ def llc_sensitivity(
     Args:
       key, loss_fn, params, data, sampler, options: as for `estimate_llc`. Each point has its own
         folder in `checkpoint_dir`.
-      localization: values of gamma, or `relative` of such values.
+      localization: values of gamma, or `relative` of such values. With None, all points get the
+        one that `estimate_llc` would choose at the lowest nbeta.
       nbeta: values of nbeta, or None for n / log n.
       step_size: values to put in place of the `step_size` of `sampler`, or None to keep it.
 
@@ -60,6 +62,12 @@ def llc_sensitivity(
         )
     if options.get("tolerance") is not None:
         raise ValueError("The runs of a grid have one length. Pass num_steps, not tolerance.")
+    data, options = read_once(data, options)
+    folder = options.pop("checkpoint_dir", None)
+    if localization is None:
+        lowest = None if nbeta is None else _axis("nbeta", nbeta).min()
+        plain = options | {"nbeta": lowest, "sampler": sampler}
+        localization = shared_localization(key, loss_fn, params, data, plain)
     gammas, is_relative = _strengths(localization)
     given = {"localization": gammas, "nbeta": nbeta, "step_size": step_size}
     axes = {name: _axis(name, values) for name, values in given.items() if values is not None}
@@ -69,13 +77,11 @@ def llc_sensitivity(
     points = dict(
         zip(axes, np.indices(shape).reshape(3, -1)[[name in axes for name in given]], strict=True)
     )
-    data, options = read_once(data, options)
-    folder = options.pop("checkpoint_dir", None)
 
     def at(point: dict[str, Any], saved: Any = folder) -> LLCResult:
         values = {name: axes[name][i] for name, i in point.items()}
-        if is_relative:
-            values["localization"] = Relative(values["localization"])
+        if is_relative is not False:
+            values["localization"] = Relative(values["localization"], is_relative)
         chosen: Any = sampler
         if "step_size" in values:
             chosen = chosen.replace(step_size=values.pop("step_size"))
@@ -97,7 +103,7 @@ def llc_sensitivity(
     return jax.tree.map(lambda *x: jnp.asarray(np.stack(x).reshape(shape + x[0].shape)), *runs)
 
 
-def _strengths(localization: Any) -> tuple[Any, bool]:
+def _strengths(localization: Any) -> tuple[Any, Any]:
     if not isinstance(localization, list | tuple) or not localization:
         return read_localization(localization)
     strengths, kinds = zip(*map(read_localization, localization), strict=True)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import (
     Scalar,
+    check_choice,
     check_count,
     check_positive,
     check_size,
@@ -36,6 +37,8 @@ _GROUPS = 8  # independent populations, for the standard error
 _LEVELS = 40
 _KEPT = 0.7  # share of the volume that each level keeps
 _MOVES = 24
+_LEAST_DEPTH = 1e-6  # of the lowest loss that is resolved, over the highest
+_DESCENT_STEPS = 200
 Levels = Float[Array, " level"]
 
 
@@ -45,9 +48,9 @@ class VolumeResult(struct.PyTreeNode):
     Attributes:
       llc, stderr: the exponent and its Monte Carlo error.
       multiplicity: as given, or as fits best.
-      thresholds: the levels t of L(w) - L(w*).
+      thresholds: the levels t of the loss above its baseline.
       volumes: the share of the box below each.
-      ok: false if the box holds a lower loss than w*, or too few levels could be fitted.
+      ok: false if the box holds a lower loss than its centre, or too few levels could be fitted.
     """
 
     llc: Scalar
@@ -69,19 +72,22 @@ def volume_llc(
     data: PyTree,
     *,
     radius: ArrayLike = 1.0,
+    baseline: Literal["mode", "start"] = "mode",
     multiplicity: int | None = None,
     num_particles: int = 2048,
     mask: Any = None,
 ) -> VolumeResult:
-    """Estimate lambda for up to 16 weights, with no temperature and no gradient.
+    """Estimate lambda for up to 16 weights, with no temperature and no chain.
 
-    Particles fill a box around w*. At each level those of highest loss are replaced by copies of
-    the others, and all take random steps below the new threshold (subset simulation; Au and
-    Beck, 2001). Every loss is over all the data.
+    Particles fill a box around the baseline. At each level those of highest loss are replaced by
+    copies of the others, and all take random steps below the new threshold (subset simulation; Au
+    and Beck, 2001). Every loss is over all the data.
 
     Args:
       key, loss_fn, params, data, mask: as for `estimate_llc`.
       radius: half the side of the box. The most singular minimum in the box decides the result.
+      baseline: "mode" is the minimum that L-BFGS finds from w*, if that lies within `radius`.
+        "start" is w* itself, and takes no gradient.
       multiplicity: the multiplicity, if it is known.
       num_particles: in each of eight independent populations.
 
@@ -91,7 +97,8 @@ def volume_llc(
       >>> abs(float(result.llc) - (1 / 2 + 1 / 4)) < 0.02
       True
     """
-    key = check_key(key)
+    key, radius = check_key(key), check_positive("radius", radius)
+    check_choice("baseline", baseline, ("mode", "start"))
     whole, _ = open_data(data, None, count_examples("data", data))
     objective, _ = build_objective(loss_fn, params, select_weights(mask, params), whole)
     objective = weigh(objective, None, Batch())
@@ -111,18 +118,46 @@ def volume_llc(
         and not jnp.isfinite(objective.losses(objective.origin, Batch())).all()
     ):
         raise ValueError(NON_FINITE_LOSS)
-    return _estimate(key, objective, check_positive("radius", radius), particles, candidates)
+    centre = objective.origin[PACKED]
+    if baseline == "mode" and (is_traced(objective) or _slope(objective).any()):
+        centre = _descend(objective, radius)
+    return _estimate(key, objective, centre, radius, particles, candidates)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jax.jit
+def _slope(objective: Objective) -> Float[Array, " weight"]:
+    return objective.gradient(objective.origin, Batch())[1][PACKED]
+
+
+@jax.jit
+def _descend(objective: Objective, radius: Scalar) -> Float[Array, " weight"]:
+    """The lowest point that L-BFGS visits in the box around w*."""
+    origin, solver = objective.origin[PACKED], optax.lbfgs()
+    start = objective.losses(objective.origin, Batch())
+
+    def rise(position: Array) -> Scalar:
+        return (objective.losses({PACKED: position}, Batch()) - start).mean()
+
+    def step(carry: Any, _: None) -> tuple[Any, tuple[Array, Scalar]]:
+        position, state = carry
+        value, slope = jax.value_and_grad(rise)(position)
+        move, state = solver.update(slope, state, position, value=value, grad=slope, value_fn=rise)
+        return (position + move, state), (position, value)
+
+    positions, rises = jax.lax.scan(step, (origin, solver.init(origin)), length=_DESCENT_STEPS)[1]
+    inside = (jnp.abs(positions - origin) <= radius).all(1) & jnp.isfinite(rises)
+    return positions[jnp.where(inside, rises, jnp.inf).argmin()]
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _estimate(
     key: PRNGKeyArray,
     objective: Objective,
+    origin: Float[Array, " weight"],
     radius: Scalar,
     num_particles: int,
     candidates: tuple[int, ...],
 ) -> VolumeResult:
-    origin = objective.origin[PACKED]
     baseline = objective.losses({PACKED: origin}, Batch())
 
     def excess(offsets: Float[Array, "particle weight"]) -> Float[Array, " particle"]:
@@ -146,13 +181,15 @@ def _estimate(
     _, misfits = jax.vmap(fit, (None, 0))(log_thresholds.mean(0), jnp.array(candidates))
     best = jnp.array(candidates)[misfits.argmin()]
     slopes, _ = jax.vmap(fit, (0, None))(log_thresholds, best)
+    # Where rounding ends the levels early, in volume and in loss, all that are left feel the box.
+    is_deep = resolved[_LEVELS // 2] | (floor < _LEAST_DEPTH * highest.max())
     return VolumeResult(
         slopes.mean(),
         slopes.std(ddof=1) / _GROUPS**0.5,
         best,
         jnp.median(thresholds, 0),
         jnp.exp(log_volumes),
-        (fitted.sum() >= 5) & (lowest.min() >= -floor) & jnp.isfinite(slopes).all(),
+        is_deep & (fitted.sum() >= 5) & (lowest.min() >= -floor) & jnp.isfinite(slopes).all(),
     )
 
 

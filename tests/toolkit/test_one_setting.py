@@ -1,0 +1,97 @@
+"""Where the plain call chooses gamma, nothing that gathers results mixes two choices."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from problems import KEY, regression, run_regression, squared_error, unchecked
+
+import simplicity_jax as sj
+
+pytestmark = unchecked
+OPTIMUM, (X, Y) = regression()
+# At these scales of the weights, a plain gamma of 1 is FAR, and is not.
+SMALL, LARGE = 0.1, 10.0
+OPTIONS = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
+OPTIONS |= {"batch_size": 16, "progress": False}
+
+
+def plain(key, model):
+    return run_regression(*model, key=key, localization=None)
+
+
+def scaled(scale):
+    return scale * OPTIMUM, (X / max(scale, 1), min(scale, 1) * Y)
+
+
+def test_a_tracker_keeps_the_first_choice_through_a_restart(tmp_path):
+    alone = {scale: plain(KEY, scaled(scale)) for scale in (SMALL, LARGE)}
+    assert alone[SMALL].relative and not alone[LARGE].relative
+    with pytest.warns(RuntimeWarning, match="differ in localization"):
+        assert not sj.compare(*alone.values()).ok
+    with pytest.raises(ValueError, match="differ in localization"):
+        sj.plot.by_layer(alone)
+    with pytest.raises(ValueError, match="differ in localization"):
+        sj.plot.along_training({i: {"llc": x} for i, x in enumerate(alone.values())})
+
+    for step, scale in enumerate((SMALL, LARGE, LARGE)):
+        tracker = sj.Tracker(KEY, {"llc": plain}, path=tmp_path / "history.npz")
+        tracker.update(step, scaled(scale))
+    assert [row["llc"].gamma for row in tracker.history.values()] == [alone[SMALL].gamma] * 3
+
+
+def test_a_tracker_keeps_the_baseline_of_an_older_curve(tmp_path):
+    published = run_regression(*scaled(SMALL), baseline="start")
+    sj.save(tmp_path / "history.npz", {0: {"llc": published}})
+    tracker = sj.Tracker(KEY, {"llc": plain}, path=tmp_path / "history.npz")
+    tracker.update(1, scaled(SMALL))
+    assert tracker.history[1]["llc"].llc == published.llc
+
+
+def test_a_measure_that_hides_its_choice_is_named():
+    tracker = sj.Tracker(KEY, {"bare": lambda key, model: plain(key, model).llc})
+    with pytest.warns(UserWarning, match="'bare' leaves localization"):
+        tracker.update(0, scaled(SMALL))
+
+
+def test_a_grid_has_one_choice():
+    given = OPTIONS | {"localization": None, "nbeta": [46.0, 1e5]}
+    grid = sj.llc_sensitivity(KEY, squared_error, *scaled(SMALL), **given)
+    assert grid.relative.all() and np.ptp(grid.localization) == 0
+
+
+def two_layers(w, batch):
+    return squared_error(w["a"], batch) + squared_error(w["b"], batch)
+
+
+def test_layers_share_one_choice_along_a_tracker(tmp_path):
+    def layers(key, model):
+        params = {"a": model[0], "b": model[0]}
+        return sj.llc_by_layer(key, two_layers, params, model[1], **OPTIONS)
+
+    tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
+    metrics = tracker.update(1, scaled(SMALL))
+    tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
+    with pytest.warns(RuntimeWarning, match="not reliable. In b: "):
+        tracker.update(2, scaled(LARGE))
+    history = sj.load(tmp_path / "history.npz")
+    results = [x for row in history.values() for x in row["layers"].values()]
+    assert len(results) == 4 and all(x.relative and x.gamma == results[0].gamma for x in results)
+    assert metrics["layers/a/llc"] == tracker.curve("layers/a")[1][0] == results[0].llc
+    assert sj.to_xarray(tracker)["layers.b"].values.tolist() == [x.llc for x in results[1::2]]
+    legend = sj.plot.along_training(tracker, ax=Figure().add_subplot()).get_legend()
+    assert {"a", "b"} <= {text.get_text() for text in legend.get_texts()}
+
+
+def test_an_entry_of_a_dict_is_checked_as_any_measure_is(tmp_path):
+    def tracker(scale):
+        measure = {"sizes": lambda key, w: {"sum": w.sum(), "most": scale * w.max()}}
+        return sj.Tracker(KEY, measure, path=tmp_path / "history.npz")
+
+    assert tracker(1).update(1, np.ones(2)) == {"sizes/sum": 2, "sizes/most": 1}
+    with pytest.raises(ValueError, match="'sizes' has changed"):
+        tracker(2).update(2, np.ones(2))
+    gammas = iter([1.0, 2.0])
+    varying = sj.Tracker(KEY, {"x": lambda k, w: {"a": run_regression(localization=next(gammas))}})
+    varying.update(1, OPTIMUM)
+    with pytest.raises(ValueError, match="another localization"):
+        varying.update(2, OPTIMUM)
