@@ -1,0 +1,133 @@
+"""A PyTorch module as a pytree that JAX can call, through torchax."""
+
+import copy
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct, traverse_util
+from jaxtyping import Array, PyTree
+
+from simplicity_jax._src.core.control import is_traced
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Forward:
+    """The module as a function of its tensors, compared with PyTorch when it is first called."""
+
+    def __init__(self, module: Any, tensors: dict[str, Any]) -> None:
+        self._module, self._tensors, self._is_checked = module, tensors, False
+
+    def __call__(self, arrays: dict[str, Array], inputs: Inputs) -> Any:
+        if not self._is_checked:
+            with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
+                self._check(inputs)
+            self._is_checked = True
+        return self._run(arrays, inputs)
+
+    def _run(self, arrays: dict[str, Array], inputs: Inputs) -> Any:
+        torch, torchax = _libraries()
+        env = torchax.default_env()
+        tensors, (args, kwargs) = env.j2t_iso(_map_arrays(jnp.asarray, (arrays, inputs)))
+        with env, torch.device("jax"):  # the device of tensors that the module makes
+            return env.t2j_iso(torch.func.functional_call(self._module, tensors, args, kwargs))
+
+    def _check(self, inputs: Inputs) -> None:
+        """Some of torchax's operations give other numbers than PyTorch's, and raise no error."""
+        torch, torchax = _libraries()
+        dtype, convert = next(self._module.parameters()).dtype, torchax.default_env().t2j_copy
+
+        def as_tensor(x: Any) -> Any:
+            x = np.array(_stand_in(x) if is_traced(x) else x)
+            if jnp.issubdtype(x.dtype, jnp.floating):
+                return torch.tensor(x.astype(np.float64), dtype=dtype)
+            return torch.tensor(x.astype(np.int64) if x.dtype.kind in "iu" else x)
+
+        def outputs(result: Any, kind: type) -> list[Any]:
+            return [x for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, kind)]
+
+        args, kwargs = given = _map_arrays(as_tensor, inputs)
+        arrays, inputs = convert(self._tensors), convert(given)
+        found = jax.jit(lambda arrays: outputs(self._run(arrays, inputs), jax.Array))(arrays)
+        with torch.no_grad():
+            wanted = outputs(self._module(*args, **kwargs), torch.Tensor)
+        tolerance = max(torch.finfo(dtype).eps, np.finfo(np.float32).eps) ** 0.5
+        for ours, theirs in zip(found, (x.double().numpy() for x in wanted), strict=True):
+            size = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            if ours.shape != theirs.shape or not np.allclose(
+                np.asarray(ours, np.float64), theirs, 0, tolerance * size, equal_nan=True
+            ):
+                raise ValueError(
+                    f"torchax and PyTorch give different outputs for {type(self._module).__name__}"
+                    ", so torchax mistranslates one of its operations. Try from_torch on each "
+                    "of its parts to find which."
+                )
+
+
+class TorchModel(struct.PyTreeNode):
+    """Called as the module is, with arrays for tensors."""
+
+    params: PyTree[Array]
+    constants: PyTree[Array]  # the name under which linen keeps arrays that are no weights
+    forward: _Forward = struct.field(pytree_node=False, repr=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arrays = traverse_util.flatten_dict(self.params, sep=".")
+        arrays |= traverse_util.flatten_dict(self.constants, sep=".")
+        return self.forward(arrays, (args, kwargs))
+
+
+def from_torch(module: Any) -> TorchModel:
+    """A copy of a `torch.nn.Module` in evaluation mode, as a pytree to pass as `params`.
+
+    Its weights are the parameters that require gradients, at paths such as "params/fc/weight".
+    Tied weights stay tied. Buffers and frozen parameters are held fixed. The first call compares
+    its outputs with PyTorch's, and raises `ValueError` if they differ. Needs the `torch` extra.
+    """
+    torch, torchax = _libraries()
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module; got {type(module).__name__}.")
+    module = copy.deepcopy(module).cpu().eval()
+    weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
+    if not weights:
+        raise ValueError(
+            "No parameter of module requires gradients, so it has no weights. Call "
+            "module.requires_grad_() first."
+        )
+    fixed = {name: x for name, x in module.named_parameters() if not x.requires_grad}
+    fixed |= dict(module.named_buffers())
+    for prefix, part in module.named_modules():  # tensors that are plain attributes
+        found = {name: x for name, x in vars(part).items() if isinstance(x, torch.Tensor)}
+        fixed |= {f"{prefix}.{name}".lstrip("."): x for name, x in found.items()}
+    arrays = torchax.default_env().t2j_copy([weights, fixed])
+    params, constants = (traverse_util.unflatten_dict(x, sep=".") for x in arrays)
+    return TorchModel(params, constants, _Forward(module, weights | fixed))
+
+
+def _map_arrays(function: Callable[[Any], Any], tree: PyTree) -> Any:
+    return jax.tree.map(lambda x: function(x) if isinstance(x, jax.Array | np.ndarray) else x, tree)
+
+
+def _stand_in(x: Array) -> np.ndarray:
+    """Of a traced input: normal numbers, or 0 and 1, which serve as tokens, labels and masks."""
+    rng = np.random.default_rng(0)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return rng.standard_normal(x.shape).astype(x.dtype)
+    bits = np.array(rng.integers(2, size=x.shape or 1))
+    bits[..., :2] = [1, 0][: bits.shape[-1]]  # no row of a mask hides everything
+    return bits.reshape(x.shape).astype(x.dtype)
+
+
+def _libraries() -> tuple[ModuleType, ModuleType]:
+    try:
+        return importlib.import_module("torch"), importlib.import_module("torchax")
+    except (ImportError, AttributeError) as error:  # the second is torchax beside torch 2.13
+        raise ImportError(
+            f"from_torch needs torchax, and a torch before 2.13: {error}. In a clone: "
+            'pip install ".[torch]"'
+        ) from error
