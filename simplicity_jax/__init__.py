@@ -18,8 +18,10 @@ from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import relative
 from simplicity_jax._src.objective.weighted import weighted
+from simplicity_jax._src.study.call import study
 from simplicity_jax._src.toolkit.comparison import compare
 from simplicity_jax._src.toolkit.export import to_xarray
+from simplicity_jax._src.toolkit.pytorch import from_torch
 from simplicity_jax._src.toolkit.quadratic import quadratic_llc
 from simplicity_jax._src.toolkit.tracking import Tracker
 
@@ -38,6 +40,7 @@ __all__ = [
     "dln",
     "effective_degree",
     "estimate_llc",
+    "from_torch",
     "influence",
     "llc_by_head",
     "llc_by_layer",
@@ -51,6 +54,7 @@ __all__ = [
     "samplers",
     "save",
     "sine_ramp",
+    "study",
     "susceptibility",
     "to_xarray",
     "volume_llc",

@@ -98,7 +98,7 @@ def test_docstring_examples(example, request):
 
 def test_imports_point_one_way():
     order = ["core", "objective", "io", "samplers", "llc", "degree", "io.studies", "io.results"]
-    order += ["io.history", "dln", "lm", "toolkit", "cli"]
+    order += ["io.history", "dln", "lm", "toolkit", "study", "cli"]
 
     def layer(module):
         parts = module.split(".")

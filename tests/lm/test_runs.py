@@ -1,19 +1,26 @@
 """The command and the store of losses. Their runs share their programs."""
 
+import pathlib
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import tiny
 import xarray
 import zarr
-from problems import KEY
+from problems import KEY, interrupted_at, run_regression
 
 import simplicity_jax as sj
-from simplicity_jax._src.cli import study
 from simplicity_jax._src.cli.main import main
-from simplicity_jax._src.llc.chains.loop import Run
+from simplicity_jax._src.cli.spelling import spelling
+from simplicity_jax._src.llc.judging.advice import explain
+from simplicity_jax._src.llc.judging.status import gravest
+from simplicity_jax._src.llc.rounds import Chains
 from simplicity_jax._src.lm import recording
+from simplicity_jax._src.study import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:This LLC is")
 
@@ -31,11 +38,12 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
     def command(*flags):
         with pytest.raises(SystemExit) as stop:
             given = "--text text.txt --length 8 --by head --steps 12 --step-size 1e-4 --out run"
-            main(["llc", *flags, *given.split()])
+            main(["llc", *flags, *given.split(), "--devices", "1"])
         return stop.value.code, capsys.readouterr()
 
     code, first = command("a$_$", "b", "--plot", "heads.svg")
     assert code == 3 and "Calibration(" in first.err and (folder / "heads.svg").exists()
+    assert "Pass --" in first.err and "sj." not in first.err
     results = sj.load("run/results.npz")
     assert len(results) == 8 and len({float(x.localization) for x in results.values()}) == 1
     assert len({float(x.llc) for x in results.values()}) == 8
@@ -43,10 +51,10 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
     for line, (name, result) in zip(first.out.splitlines()[1:], results.items(), strict=True):
         assert line.endswith(name.replace(" on text.txt", ""))
         assert sj.Regime(int(result.regime)).name in line
-        assert f"{result.llc:.4g}" in line and sj.Status(int(result.status.max())).name in line
+        assert f"{result.llc:.4g}" in line and gravest(result.status).name in line
     with monkeypatch.context() as patch:
-        patch.setattr(study, "estimate_llc", pytest.fail)
-        patch.setattr(study, "calibrate", pytest.fail)
+        patch.setattr(jobs, "estimate_llc", pytest.fail)
+        patch.setattr(jobs, "calibrate", pytest.fail)
         assert command("a$_$", "b")[1].out == first.out
         assert command("b", "--probes", "absent.txt")[0] == 1
 
@@ -60,9 +68,7 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
         given = {"probes": probes, "tokenizer": "b"} | options | more
         return sj.lm.record_losses(KEY, model, tokens, path, **given)
 
-    advance = Run.advance
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Run, "advance", lambda run, c, _: advance(run, c, 8) if c.step < 8 else 1 / 0)
+    with interrupted_at(8):
         record(checkpoint_dir="chains")
     partial = xarray.open_zarr("losses.zarr")
     assert np.isfinite(partial.loss[0]).values.tolist() == [True] * 2 + [False] * 4
@@ -88,7 +94,7 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
 
     for damage in (
         lambda: cut_off(zarr.Group, "create_array"),
-        lambda: cut_off(Run, "advance"),  # which leaves an empty store, and finished chains
+        lambda: cut_off(Chains, "advance"),  # which leaves an empty store, and finished chains
         lambda: shutil.rmtree("losses.zarr/loss"),
     ):
         damage()
@@ -103,24 +109,50 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
     np.testing.assert_allclose(store.probes, kept.observables["probes"], atol=1e-5)
     at_origin = np.nan_to_num(sj.lm.token_losses(model, probes))
     np.testing.assert_allclose(store.probes.mean(("chain", "draw")), at_origin, atol=0.2)
-    wanted = sj.susceptibility(kept, kept, baseline=sj.lm.loss(model, sample).mean())
+    assert store.measured_from == "mode" and store.baseline < sj.lm.loss(model, sample).mean()
+    wanted = sj.susceptibility(kept, kept)
     np.testing.assert_allclose(sj.susceptibility(store, store), wanted, atol=1e-6)
     assert sj.influence(store.probes, store.loss).shape == (3, 7)
+
+
+SHARED = "--length 8 --steps 12 --step-size 1e-4 --probes text.txt --out run --devices 1"
+KILLED_WHILE_THE_STORE_IS_MADE = """
+import os, signal, sys, zarr
+from simplicity_jax._src.cli.main import main
+from simplicity_jax._src.study.driver import Study
+Study._seconds_if_shown = lambda *_: 0.0  # which spares compiling
+create = zarr.Group.create_array
+def create_or_die(group, name, **options):
+    if name == "loss":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return create(group, name, **options)
+zarr.Group.create_array = create_or_die
+main(sys.argv[1:])
+"""
 
 
 def test_commands_share_a_folder(folder, capsys):
     def command(*flags):
         with pytest.raises(SystemExit):
-            given = "--length 8 --steps 12 --step-size 1e-4 --probes text.txt --out run"
-            main(["llc", *flags, *given.split()])
+            main(["llc", *flags, *SHARED.split()])
         return sj.load("run/results.npz")
+
+    flags = ["llc", "b", "--text", "text.txt", "--relative", "1000", *SHARED.split()]
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_THE_STORE_IS_MADE, *flags])
+    assert killed.returncode == -signal.SIGKILL and list(folder.glob("run/.*.zarr.partial"))
+    main([*flags, "--dry-run"])
+    assert capsys.readouterr().out.startswith("1 of 1 cells are left")
 
     shutil.copytree("b", "twin")
     (folder / "other.txt").write_text((folder / "text.txt").read_text()[::-1])
-    first = command("b", "twin", "--text", "text.txt", "--relative", "1000")
+    first = command("b", "twin", "--text", "text.txt", "--relative", "1000", "--plot", "map.png")
     assert "b and twin hold identical weights" in capsys.readouterr().err
     (store,) = folder.glob("run/llc-b-text.txt-*.zarr")
-    losses = xarray.load_dataset(store)
+    losses, table = xarray.load_dataset(store), xarray.load_dataset("run/study.zarr")
+    assert losses.complete and np.isfinite(losses.probes).all()
+    assert not list(folder.glob("run/.*.partial"))
+    assert table.susceptibility.dims == ("step", "part", "data", "probe", "position")
+    np.testing.assert_array_equal(np.isnan(table.susceptibility[1, 0, 0]), losses.token == "")
 
     command("b", "--text", "other.txt", "--relative", "1000")
     results = command("b", "--text", "text.txt", "--relative", "10")
@@ -132,3 +164,43 @@ def test_commands_share_a_folder(folder, capsys):
     results = command("b", "--text", "text.txt", "--relative", "1000")
     xarray.testing.assert_identical(xarray.load_dataset(store), losses)
     assert len(results) == 4 and results["b on text.txt"].llc == first["b on text.txt"].llc
+
+
+def test_a_folder_of_the_release_serves_only_the_published_baseline(folder, capsys, monkeypatch):
+    released = pathlib.Path(__file__).parents[1] / "released/files_6967e9f"
+    shutil.unpack_archive(released / "language.zip")
+    tiny.write("model")
+    (path,) = folder.glob("run/llc-*.npz")
+    old, content = sj.load(path), path.read_bytes()
+
+    def command(*flags):
+        given = "--length 8 --steps 12 --out run --step-size 1e-4 --relative 1000 --devices 1"
+        with pytest.raises(SystemExit):
+            main(["llc", "model", "--text", "text.txt", *given.split(), *flags])
+        return sj.load("run/results.npz")
+
+    # The model is not what is tested here, so another result stands for its own.
+    monkeypatch.setattr(jobs, "estimate_llc", lambda *_, **__: run_regression())
+    results = command()
+    assert results.pop("model on text.txt").llc == run_regression().llc
+    ((name, kept),) = results.items()
+    assert "baseline start" in name and kept.llc == old.llc and path.read_bytes() == content
+    assert f"{old.llc:.4g}" not in capsys.readouterr().out
+    monkeypatch.setattr(jobs, "estimate_llc", pytest.fail)
+    assert command("--baseline", "start")["model on text.txt"].llc == old.llc
+
+
+@pytest.mark.parametrize("sampler", ["Adaptive", "SGLD"])
+def test_all_advice_names_a_flag_that_the_command_has(sampler, capsys):
+    with pytest.raises(SystemExit):
+        main(["llc", "--help"])
+    known, result = set(capsys.readouterr().out.split()), run_regression()
+    result = result.replace(
+        settings=result.settings.copy({"sampler": sampler, "baseline": "start"})
+    )
+    for status in sj.Status:
+        for regime in sj.Regime:
+            one = result.replace(status=np.full(3, int(status)), regime=np.int32(regime))
+            if advice := explain(one, spelling(one)).partition(" Pass ")[2]:
+                (flag,) = (word.strip(",") for word in advice.split() if word.startswith("--"))
+                assert flag in known and "=" not in advice and "_" not in advice

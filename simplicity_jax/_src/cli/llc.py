@@ -5,21 +5,29 @@ import pathlib
 import sys
 from typing import Any
 
-from simplicity_jax._src.cli import flags
-from simplicity_jax._src.cli.study import Study, Subject
+import jax
+from tqdm.auto import tqdm
+
+from simplicity_jax._src.cli import flags, language, out_folder
+from simplicity_jax._src.cli.figure import Panels, save_figure
+from simplicity_jax._src.cli.spelling import spelling
 from simplicity_jax._src.core.files import local_path
-from simplicity_jax._src.llc.estimate import quietly
+from simplicity_jax._src.llc.judging.advice import explain
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.llc.judging.status import gravest
 from simplicity_jax._src.llc.localization import relative
+from simplicity_jax._src.lm.decoder import loss
 from simplicity_jax._src.samplers.sgld import sgld
-from simplicity_jax._src.toolkit import plot
+from simplicity_jax._src.study.call import open_study
+from simplicity_jax._src.study.driver import Study
+from simplicity_jax._src.study.grid import WHOLE
+from simplicity_jax._src.study.jobs import Cell
+from simplicity_jax._src.study.table import cost_table, read_cell, results_table
 
 NOT_OK = 3  # the exit status; 1 and 2 are for errors
 _STEPS = 1000
 _COLUMNS = "{:>10} {:>9}  {:<15} {:<14} {}"
-Panels = dict[str, dict[str, LLCResult]]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +43,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     gamma("--localization", type=float, help="gamma (default: calibrated)")
     gamma("--relative", type=float, help="gamma in units of each array's size")
     add("--nbeta", type=float, help="default: n / log n, for the n sequences of the first text")
+    add(
+        "--baseline",
+        choices=("mode", "start"),
+        default="mode",
+        help="measure from the mode (default), or from the given weights, as published",
+    )
     add("--steps", type=count, help=f"per chain (default: {_STEPS}, or as calibrated)")
     add("--chains", type=count, default=2)
     add("--batch-size", type=count, help="sequences per step")
@@ -44,6 +58,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--probes", type=path, help="write this text's per-token losses to Zarr, under --out")
     add("--out", type=path, help="keep results and checkpoints here; a rerun resumes")
     add("--plot", type=path, help="write the results to this image")
+    add("--dry-run", action="store_true", help="print the cost, and measure nothing")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -51,55 +66,89 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.out, arguments.plot = (x and local_path(x) for x in (arguments.out, arguments.plot))
     if arguments.probes and not arguments.out:
         raise ValueError("--probes needs --out, where its losses are written.")
-    devices = flags.take_devices(arguments.devices)[: arguments.chains]
-    subjects = [Subject(name, at) for name in arguments.models for at in arguments.revisions]
-    study = Study(subjects, arguments, devices if len(devices) > 1 else None)
-    options = _settings(arguments, study)
-    print(_COLUMNS.format("estimate", "stderr", "status", "regime", "of"), flush=True)
-    panels: Panels = {}
-    with quietly():
-        for title, part, result in study.results(options):
-            panels.setdefault(title, {})[part] = result
-            print(_format(f"{title} {part}".strip(), result), flush=True)
-    results = {f"{k} {p}".strip(): x for k, parts in panels.items() for p, x in parts.items()}
-    for message in dict.fromkeys(x.message for x in results.values() if not x.ok or x.regime):
+    options, key = _options(arguments), jax.random.key(arguments.seed)
+    checkpoints = language.read_checkpoints(arguments)
+    options["nbeta"] = language.nbeta(checkpoints, arguments)
+    by, place = None if arguments.by == "model" else arguments.by, (arguments.out, None)
+    with open_study(key, loss, checkpoints, by, options, *place, arguments.dry_run) as study:
+        language.check_models(study)
+        study.keeps_steps = arguments.steps is not None
+        out_folder.reuse_older_runs(study, arguments)
+        if arguments.plot and not arguments.dry_run:
+            arguments.plot.parent.mkdir(parents=True, exist_ok=True)
+        study.settle(may_search=not arguments.dry_run)
+        if arguments.dry_run:
+            tqdm.write(cost_table(study).attrs["message"])
+            return
+        if found := study.calibration:
+            tqdm.write(f"{found}\n{found.explain(spelling(None))}", sys.stderr)
+        results = _measure(study, arguments)
+        table = language.with_tokens(results_table(study), study)
+    messages = (explain(x, spelling(x)) for x in results.values() if not x.ok or x.regime)
+    for message in dict.fromkeys(messages):
         print(message, file=sys.stderr)
-    if arguments.plot:
-        _save_plot({"": results} if arguments.by == "model" else panels, arguments)
+    if arguments.probes:
+        print(f"Susceptibilities: {out_folder.save_table(table, arguments.out)}", file=sys.stderr)
+    if arguments.plot and results:
+        panels: Panels = {}
+        for cell in filter(results.__contains__, study.cells):
+            title, part = _title(cell, arguments), cell.part
+            title, part = ("", title) if by is None else (title, part)
+            if by is None or part != WHOLE:
+                panels.setdefault(title, {})[part] = results[cell]
+        save_figure(panels, table, arguments)
+    if study.failures:
+        cell, cause = next(iter(study.failures.items()))
+        raise ValueError(f"{len(study.failures)} runs failed. {_name(cell, arguments)}: {cause}")
     if not all(result.ok for result in results.values()):
         sys.exit(NOT_OK)
 
 
-def _settings(arguments: argparse.Namespace, study: Study) -> dict[str, Any]:
-    options = {
-        "nbeta": study.default_nbeta if arguments.nbeta is None else arguments.nbeta,
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    devices = flags.take_devices(arguments.devices)[: arguments.chains]
+    is_relative = arguments.relative is not None
+    return {
+        "localization": relative(arguments.relative) if is_relative else arguments.localization,
+        "baseline": arguments.baseline,
         "num_chains": arguments.chains,
         "num_steps": arguments.steps or _STEPS,
         "batch_size": arguments.batch_size,
         "sampler": None if arguments.step_size is None else sgld(arguments.step_size, noise="auto"),
+        "devices": devices if len(devices) > 1 else None,
     }
-    if arguments.relative is not None:
-        return options | {"localization": relative(arguments.relative)}
-    if arguments.localization is not None:
-        return options | {"localization": arguments.localization}
-    found = study.calibrate(options)
-    print(found, found.message, sep="\n", file=sys.stderr)
-    return options | found.options | ({"num_steps": arguments.steps} if arguments.steps else {})
 
 
-def _format(name: str, result: LLCResult) -> str:
-    status, regime = Status(int(result.status.max())), Regime(int(result.regime))  # type: ignore[arg-type]
+def _measure(study: Study, arguments: argparse.Namespace) -> dict[Cell, LLCResult]:
+    """Prints a row for each cell as it comes."""
+    tqdm.write(_COLUMNS.format("estimate", "stderr", "status", "regime", "of"))
+    results = {}
+    try:
+        for cell in study.run():
+            result, name = read_cell(study, cell)[0], _name(cell, arguments)
+            if result is not None:
+                results[cell] = result
+            if result is not None and arguments.probes:
+                tqdm.write(f"Losses of {name}: {study.stem(cell)}.zarr", sys.stderr)
+            tqdm.write(_format(name, result))
+            sys.stdout.flush()
+    finally:
+        if arguments.out and results:
+            names = {x: (_name(x, arguments, True), _name(x, arguments)) for x in results}
+            out_folder.add_results(arguments.out, {names[x]: results[x] for x in results})
+    return results
+
+
+def _title(cell: Cell, arguments: argparse.Namespace, with_text: bool = False) -> str:
+    return f"{cell.step} on {cell.data}" if with_text or len(arguments.text) > 1 else str(cell.step)
+
+
+def _name(cell: Cell, arguments: argparse.Namespace, with_text: bool = False) -> str:
+    return _title(cell, arguments, with_text) + ("" if cell.part == WHOLE else f" {cell.part}")
+
+
+def _format(name: str, result: LLCResult | None) -> str:
+    if result is None:
+        return _COLUMNS.format("-", "-", "FAILED", "-", name)
+    regime = "-" if result.regime is None else Regime(int(result.regime)).name
     numbers = f"{result.llc:.4g}", f"{result.stderr:.2g}"
-    return _COLUMNS.format(*numbers, status.name, regime.name, name)
-
-
-def _save_plot(panels: Panels, arguments: argparse.Namespace) -> None:
-    from matplotlib.figure import Figure
-
-    draw = plot.by_head if arguments.by == "head" else plot.by_layer
-    figure = Figure((8, 4.5 * len(panels)), layout="constrained")
-    axes = figure.subplots(len(panels), squeeze=False)[:, 0]
-    for ax, (title, results) in zip(axes, panels.items(), strict=True):
-        draw(results, ax=ax).set_title(title, parse_math=False)
-    arguments.plot.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.plot, dpi=110)
+    return _COLUMNS.format(*numbers, gravest(result.status).name, regime, name)

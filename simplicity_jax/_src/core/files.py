@@ -5,6 +5,7 @@ import os
 import pathlib
 import re
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -22,7 +23,7 @@ def local_path(path: str | os.PathLike[str], wanted: str = "a local path") -> pa
 def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     path = local_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")
     try:
         with partial.open("wb") as file:
             yield file

@@ -1,0 +1,123 @@
+"""The `llc` command's models and texts, as the axes of a study."""
+
+import argparse
+import dataclasses
+import functools
+import math
+import pathlib
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from simplicity_jax._src.io.identity import fingerprint
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.lm.architecture import read_architecture
+from simplicity_jax._src.lm.decoder import check_tokens, is_predicted
+from simplicity_jax._src.lm.hub import fetch, load_tokenizer, read_json
+from simplicity_jax._src.lm.loading import load
+from simplicity_jax._src.lm.recording import is_complete, record_losses, token_texts
+from simplicity_jax._src.lm.text import sequences
+from simplicity_jax._src.study.driver import Study
+from simplicity_jax._src.study.folder import file_of
+from simplicity_jax._src.study.grid import Checkpoint, DataSet, Label
+from simplicity_jax._src.study.probes import Probes
+
+if TYPE_CHECKING:
+    import xarray
+
+_DRAWS = 100  # per chain, of the probes
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredProbes(Probes):
+    """Their losses go to a Zarr store beside the cell, as they are drawn."""
+
+    tokenizer: str = ""
+    revision: str | None = None
+
+    def estimate(self, stem: pathlib.Path, *problem: Any, options: Mapping[str, Any]) -> LLCResult:
+        key, _, model, tokens = problem
+        store, chains = file_of(stem, ".zarr"), options["checkpoint_dir"]
+        if chains is None or not chains.exists():  # nothing could go on with what is there
+            shutil.rmtree(store, ignore_errors=True)
+        given = {**options, "thin": self.thin(options)}
+        given |= {"probes": self.examples, "tokenizer": self.tokenizer, "revision": self.revision}
+        return record_losses(key, model, tokens, store, **given)
+
+    def draws(self, stem: pathlib.Path, result: LLCResult) -> tuple[Array, Array]:
+        import xarray  # slow to import
+
+        store = xarray.open_zarr(file_of(stem, ".zarr"), chunks=None)
+        return store.loss.values, np.where(is_predicted(self.examples), store.probes, np.nan)  # type: ignore[return-value]
+
+    def is_whole(self, stem: pathlib.Path) -> bool:
+        return is_complete(file_of(stem, ".zarr"))
+
+
+def read_checkpoints(arguments: argparse.Namespace) -> dict[Label, Checkpoint]:
+    """Bad text fails here, before the work."""
+    cut = {name: getattr(arguments, name) for name in ("length", "start_token", "pack")}
+    known: dict[str, Any] = {}  # so that revisions hold their tokens once
+
+    def checkpoint(name: str, revision: str | None) -> Checkpoint:
+        architecture = read_architecture(read_json(fetch(name, revision, "config.json")))
+
+        def tokens(text: pathlib.Path) -> Any:
+            found = sequences(text, name, revision=revision, **cut)
+            check_tokens(architecture, found)
+            return known.setdefault(fingerprint(found), found)
+
+        data: dict[Label, DataSet] = {str(text): DataSet(tokens(text)) for text in arguments.text}
+        probes = arguments.probes and StoredProbes(tokens(arguments.probes), _DRAWS, name, revision)
+        return Checkpoint(functools.partial(load, name, revision=revision), data, probes)
+
+    return {
+        f"{name}@{revision}" if revision else name: checkpoint(name, revision)
+        for name in arguments.models
+        for revision in arguments.revisions
+    }
+
+
+def nbeta(checkpoints: dict[Label, Checkpoint], arguments: argparse.Namespace) -> float:
+    """One for every text, so that their estimates can be compared."""
+    if arguments.nbeta is not None:
+        return float(arguments.nbeta)
+    text = arguments.text[0]
+    if (n := len(next(iter(checkpoints.values())).data[str(text)].examples)) < 2:
+        raise ValueError(
+            f"{text} is too short: it gives one sequence of {arguments.length} tokens, "
+            "and nbeta = n / log n needs two. Use more text, or a lower --length."
+        )
+    return n / math.log(n)
+
+
+def check_models(study: Study) -> None:
+    for error in study.unread.values():
+        raise error
+    text, twins = study.data[0], dict[str, list[str]]()
+    for name, subject in study.subjects.items():
+        twins.setdefault(subject.problems[text], []).append(str(name))
+    for names in (names for names in twins.values() if len(names) > 1):
+        tqdm.write(f"{' and '.join(names)} hold identical weights.", sys.stderr)
+    tokens = {id(x.data[text].examples) for x in study.checkpoints.values()}
+    shapes = {x.shape for x in study.subjects.values()}
+    if not study.is_settled and max(len(tokens), len(shapes)) > 1:
+        raise ValueError(
+            "These models differ in architecture or tokenizer, so one calibration cannot "
+            "serve them. Pass --relative or --localization."
+        )
+
+
+def with_tokens(table: "xarray.Dataset", study: Study) -> "xarray.Dataset":
+    """Labels the probes' tokens, as their stores do, unless the models cut them differently."""
+    every: list[Any] = [x.probes for x in study.checkpoints.values()]
+    if "susceptibility" not in table or len({id(x.examples) for x in every}) > 1:
+        return table
+    ids, tokenizer = every[0].examples[:, 1:], load_tokenizer(every[0].tokenizer, every[0].revision)
+    texts = ("probe", "position"), token_texts(ids, tokenizer)
+    return table.assign_coords(token=texts, position=np.arange(ids.shape[1]) + 1)

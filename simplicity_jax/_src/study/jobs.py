@@ -1,0 +1,186 @@
+"""What a worker does: some cells of one model and data set, or the calibration."""
+
+import collections
+import dataclasses
+import functools
+import pathlib
+import shutil
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from simplicity_jax._src.io import results
+from simplicity_jax._src.llc.analyses.calibrate import calibrate
+from simplicity_jax._src.llc.analyses.calibration import Calibration
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly, with_defaults
+from simplicity_jax._src.study import folder
+from simplicity_jax._src.study.grid import By, Checkpoint, DataSet, Label, parts_of
+from simplicity_jax._src.study.probes import Probes
+
+_REMEMBERED = 4  # studies
+
+
+class Cell(NamedTuple):
+    step: Label
+    part: str
+    data: Label
+
+    def __str__(self) -> str:
+        return f"step {self.step}, part {self.part}, data {self.data}"
+
+
+class Outcome(NamedTuple):
+    cell: Cell
+    result: Any = None  # only where the worker has no folder to store it in
+    seconds: float = 0.0
+    cause: str | None = None  # of a failure
+    traceback: str = ""
+
+
+@dataclasses.dataclass
+class _Memory:
+    """What a worker's process keeps between the jobs of one study."""
+
+    loss_fn: Any  # each job unpickles another copy, which would compile again
+    sampler: Any
+    seconds: float = float("inf")  # that the last cell took
+
+
+_MEMORIES: collections.OrderedDict[str, _Memory] = collections.OrderedDict()
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What all the jobs of a study share."""
+
+    token: str  # tells this call from others
+    key: Any
+    loss_fn: Any
+    by: By
+    options: dict[str, Any]
+    stores: bool  # whether workers write to the folder
+
+    @property
+    def memory(self) -> _Memory:
+        found = _MEMORIES.setdefault(self.token, _Memory(self.loss_fn, self.options.get("sampler")))
+        while len(_MEMORIES) > _REMEMBERED:
+            _MEMORIES.popitem(last=False)
+        return found
+
+    def options_for(self, model: Any, part: str, data: DataSet) -> dict[str, Any]:
+        mask = parts_of(model, self.by, None, True)[part]()
+        given = {"mask": self.options.get("mask") if mask is None else mask, "progress": False}
+        return data.fit(self.options) | given | {"sampler": self.memory.sampler}
+
+    def forget(self) -> None:
+        _MEMORIES.pop(self.token, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    work: Work
+    source: Any
+    data: DataSet
+    probes: Probes | None
+    cells: dict[Cell, tuple[pathlib.Path, dict[str, Any]]]  # each one's stem, and its notes
+
+    def outcomes(self) -> Iterator[Outcome]:
+        load = functools.cache(Checkpoint(self.source, {}, None).load)
+        for cell, (stem, notes) in self.cells.items():
+            try:
+                yield self._run(cell, stem, notes, load())
+            except Exception as error:  # whatever it is, the other cells go on
+                yield failure(cell, error)
+
+    def _run(self, cell: Cell, stem: pathlib.Path, notes: dict[str, Any], model: Any) -> Outcome:
+        work, memory, began = self.work, self.work.memory, time.monotonic()
+        options = work.options_for(model, cell.part, self.data)
+        problem = work.key, memory.loss_fn, model, self.data.examples
+
+        def compute(chains: pathlib.Path | None) -> Any:
+            given: Any = options | {"checkpoint_dir": chains}
+            with quietly():
+                if self.probes is None:
+                    return estimate_llc(*problem, **given)
+                return self.probes.estimate(stem, *problem, options=given)
+
+        if not work.stores:
+            return Outcome(cell, jax.device_get(compute(None)), time.monotonic() - began)
+        # Saving chains costs seconds, and is of no use in a cell that ends before a save is due.
+        is_long = memory.seconds >= with_defaults(options)["checkpoint_every"]
+        if _once(stem, notes, compute, is_long, lambda: is_stored(stem, self.probes)):
+            memory.seconds = time.monotonic() - began
+        return Outcome(cell, None, time.monotonic() - began)
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """The calibration, on a few of the models."""
+
+    work: Work
+    sources: list[Any]
+    data: DataSet
+    part: str
+    stem: pathlib.Path
+    notes: dict[str, Any]
+
+    def run(self) -> Calibration:
+        work = self.work
+
+        def compute(chains: pathlib.Path | None) -> Calibration:
+            first, *others = (Checkpoint(x, {}, None).load() for x in self.sources)
+            options = work.options_for(first, self.part, self.data)
+            for name in ("localization", "burn_in", "tolerance", "thin"):
+                options.pop(name, None)
+            options |= {"others": others, "checkpoint_dir": chains}
+            with warnings.catch_warnings(
+                action="ignore", category=RuntimeWarning
+            ):  # it is reported
+                return calibrate(
+                    work.key, work.memory.loss_fn, first, self.data.examples, **options
+                )
+
+        if not work.stores:
+            return compute(None)
+        _once(self.stem, self.notes, compute, True, lambda: is_stored(self.stem, None))
+        return results.load(folder.file_of(self.stem, ".npz"))  # type: ignore[no-any-return]
+
+
+def run_job(job: Job) -> list[Outcome]:
+    return list(job.outcomes())
+
+
+def run_search(search: Search) -> Calibration:
+    return search.run()
+
+
+def is_stored(stem: pathlib.Path, probes: Probes | None) -> bool:
+    return folder.file_of(stem, ".npz").exists() and (probes is None or probes.is_whole(stem))
+
+
+def failure(cell: Cell, error: BaseException) -> Outcome:
+    lines = "".join(traceback.format_exception(error))
+    return Outcome(cell, cause=f"{type(error).__name__}: {error}", traceback=lines)
+
+
+def _once(
+    stem: pathlib.Path,
+    notes: dict[str, Any],
+    compute: Callable[[pathlib.Path | None], Any],
+    is_long: bool,
+    is_done: Callable[[], bool],
+) -> bool:
+    """Computes and stores, unless another worker has. Says whether this one did."""
+    chains = folder.file_of(stem, ".chains")
+    with folder.locked(stem) as is_alone:
+        if is_due := not is_done():
+            began = time.monotonic()
+            result = compute(chains if is_alone and (is_long or chains.exists()) else None)
+            folder.save(stem, result, notes | {"seconds": time.monotonic() - began})
+        if is_alone:
+            shutil.rmtree(chains, ignore_errors=True)
+    return is_due

@@ -1,0 +1,100 @@
+"""The losses that a study records along its chains, for susceptibilities."""
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, PyTree
+
+from simplicity_jax._src.core.checks import Scalar, check_callable, count_examples, widen
+from simplicity_jax._src.llc.arguments import read_schedule
+from simplicity_jax._src.llc.estimate import estimate_llc, with_defaults
+from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.objective.weighted import Weighted
+
+_ROWS_AT_ONCE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Probes:
+    """Its draws stay in the result. A subclass may keep them elsewhere, under a cell's `stem`."""
+
+    examples: PyTree
+    num_draws: int = 200  # per chain; closer draws are alike, and each costs two forward passes
+
+    def estimate(self, stem: pathlib.Path, *problem: Any, options: Mapping[str, Any]) -> LLCResult:
+        """`problem` is the key, the loss, the model and the data."""
+        return estimate_llc(*problem, **self.watching(problem[1], problem[3], options))
+
+    def watching(self, loss_fn: Any, data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+        """`options`, with the observables."""
+        fn = check_callable("loss_fn", loss_fn, "of params and a batch")
+        sample = _sample(data, count_examples("probes", self.examples))
+        watched = {
+            "probes": Partial(_losses, fn, self.examples),
+            "loss": Partial(_mean, fn, sample),
+        }
+        return {**options, "observables": watched, "thin": self.thin(options)}
+
+    def thin(self, options: Mapping[str, Any]) -> int:
+        given = with_defaults(options)
+        schedule = read_schedule(given, {})
+        return given["thin"] or math.ceil((schedule.num_steps - schedule.burn_in) / self.num_draws)
+
+    def draws(self, stem: pathlib.Path, result: LLCResult) -> tuple[Array, Array]:
+        """Of the mean loss, and of each probe's."""
+        return result.observables["loss"], result.observables["probes"]
+
+    def is_whole(self, stem: pathlib.Path) -> bool:
+        """Whether the draws of a stored cell are all there."""
+        return True
+
+
+def rise_at_draws(result: LLCResult) -> Float[np.ndarray, "chain draw"]:
+    """L - L(m), from the trace.
+
+    The loss on a fixed sample has a slope of its own, whose square would swamp a susceptibility.
+    The trace's noise is drawn anew at each step, and so averages out.
+    """
+    settings = result.settings
+    return np.asarray(result.trace)[:, settings["burn_in"] :: settings["thin"]] / result.nbeta
+
+
+def _sample(data: Any, count: int) -> PyTree:
+    if callable(data):
+        return data(jax.random.key(0))
+    n = count_examples("data", data)
+    rows = np.arange(min(count, n)) * n // min(count, n)
+    return jax.tree.map(lambda x: np.asarray(x[rows]), data)
+
+
+def _weighted(loss_fn: Any, examples: PyTree, model: Any) -> Weighted:
+    """The losses of each example, a few at a time."""
+    count, examples = count_examples("probes", examples), widen(examples)
+
+    def of_row(row: PyTree) -> Weighted:
+        found = loss_fn(model, jax.tree.map(lambda x: x[None], row))
+        if not isinstance(found, Weighted):
+            found = Weighted(widen(found), jnp.ones(jnp.shape(found)))
+        return jax.tree.map(lambda x: x.reshape(x.shape[1:]), found)  # type: ignore[no-any-return]
+
+    # Whole chunks, since a remainder would compile the model twice.
+    size = math.ceil(count / math.ceil(count / _ROWS_AT_ONCE))
+    rows = np.arange(count + -count % size) % count
+    found = jax.lax.map(of_row, jax.tree.map(lambda x: x[rows], examples), batch_size=size)
+    return jax.tree.map(lambda x: x[:count], found)  # type: ignore[no-any-return]
+
+
+def _losses(loss_fn: Any, examples: PyTree, model: Any) -> Float[Array, "probe ..."]:
+    found = _weighted(loss_fn, examples, model)
+    return jnp.where(found.weights == 0, jnp.nan, found.losses)
+
+
+def _mean(loss_fn: Any, examples: PyTree, model: Any) -> Scalar:
+    return _weighted(loss_fn, examples, model).mean()

@@ -1,0 +1,73 @@
+import io
+
+import numpy as np
+import pytest
+import xarray
+from matplotlib.figure import Figure
+
+import simplicity_jax as sj
+
+HEADS = [f"block_{layer}/head_{head}" for layer in range(2) for head in range(12)]
+
+
+def table(steps, parts, data=("web",)):
+    axes, rng = ("step", "part", "data"), np.random.default_rng(0)
+    llc = rng.random((len(steps), len(parts), len(data)))
+    cells = {"llc": llc, "stderr": llc / 9, "ok": llc > 0.1, "regime": np.zeros(llc.shape, int)}
+    chi = rng.standard_normal((*llc.shape, 2, 3))
+    tokens = {"susceptibility": chi, "susceptibility_stderr": 0 * chi + 0.5}
+    variables = {name: (axes, x) for name, x in cells.items()}
+    variables |= {name: ((*axes, "probe", "position"), x) for name, x in tokens.items()}
+    return xarray.Dataset(variables, dict(zip(axes, (steps, parts, list(data)), strict=True)))
+
+
+def drawn(found, *names):
+    return sj.plot.along_training(found, *names, ax=Figure().add_subplot())
+
+
+def test_every_curve_is_drawn_and_can_be_told_from_the_others():
+    found = table([3, 1, 2], ["all", *HEADS], ["web", "code"])
+    curves = {}
+    for panel in drawn(found).figure.axes:
+        lines = [line for line in panel.lines if line.get_linestyle() == "-"]
+        assert len({line.get_color() for line in lines}) == len(lines)
+        curves |= {(panel.get_title(), line.get_label()): line.get_ydata() for line in lines}
+    assert len(curves) == 50
+    expected = found.llc.sel(part="block_1/head_11", data="code", step=[1, 2, 3])
+    np.testing.assert_array_equal(curves["block_1 on code", "head_11"], expected)
+    assert len(drawn(found.sel(data="web"), HEADS[:2]).figure.axes) == 1
+    with pytest.raises(ValueError, match="no part 'head_99'"):
+        drawn(found, "head_99")
+
+
+@pytest.mark.parametrize(
+    ("steps", "scale"),
+    [
+        ([100, 200, 400, 800, 1600], "log"),
+        ([0, 1, 2, 4, 512, 1000, 20_000, 143_000], "symlog"),
+        ([0, 1000, 2000, 3000], "linear"),
+        (list(range(1, 500)), "linear"),
+        ([100, 200], "linear"),
+    ],
+)
+def test_the_step_axis_follows_the_spacing(steps, scale):
+    assert drawn(table(steps, ["all"])).get_xscale() == scale
+
+
+def test_names_stay_text():
+    found = table([r"$\frac$", "b"], ["_a", r"$\bad$"], [r"$\x$", "c"])
+    found = found.assign_coords(token=(("probe", "position"), [[r"$\y$", "\n", "z"]] * 2))
+    ax = drawn(found)
+    assert len([x for x in ax.get_legend().get_texts() if x.get_text() != "not ok"]) == 2
+    ax.figure.savefig(io.BytesIO())
+    sj.plot.susceptibilities(found, ax=Figure().add_subplot()).figure.savefig(io.BytesIO())
+
+
+def test_the_map_has_a_row_for_each_part_and_pales_what_is_noise():
+    found = table([1, 2], ["all", "a", "b"])
+    (image,) = sj.plot.susceptibilities(found, step=1, ax=Figure().add_subplot()).images
+    values = found.susceptibility[0, 1:, 0].values.reshape(2, 6)
+    np.testing.assert_array_equal(image.get_array(), values)
+    np.testing.assert_array_equal(image.get_alpha() == 1, abs(values) > 1)
+    with pytest.raises(ValueError, match="study with probes"):
+        sj.plot.susceptibilities(found.drop_vars("susceptibility"))
