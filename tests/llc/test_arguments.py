@@ -74,7 +74,8 @@ def half_stopped(params, constants):
 def test_an_array_behind_stop_gradient_is_refused_by_name_and_right_when_masked():
     with pytest.raises(ValueError, match=r"stop_gradient.*mask.*\['b'\]"):
         run_q(TREE, loss_fn=half_stopped)
-    traced = jax.jit(lambda params: run_q(params, loss_fn=half_stopped, num_steps=1100))(TREE)
+    short = {"loss_fn": half_stopped, "baseline": "start", "num_steps": 1100}
+    traced = jax.jit(lambda params: run_q(params, **short))(TREE)
     assert (traced.status == sj.Status.NO_GRADIENT).all() and "'b'" in traced.message
     masked = run_q(TREE, loss_fn=half_stopped, mask="a")
     assert masked.llc == pytest.approx(1.016, rel=0.03) and masked.moved == ("a",)

@@ -66,8 +66,11 @@ def test_gamma_1_is_far_on_that_network():
 
 
 def test_inside_a_shard_map_that_does_not_check_what_varies():
-    traces = on_two_devices(lambda key: run_regression(key=key).trace, check_vma=False)(KEYS)
-    np.testing.assert_allclose(traces[1], run_regression(key=KEYS[1]).trace, atol=2e-3)
+    def run(key):
+        return run_regression(key=key, baseline="start").trace
+
+    traces = on_two_devices(run, check_vma=False)(KEYS)
+    np.testing.assert_allclose(traces[1], run(KEYS[1]), atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +197,7 @@ def test_two_processes_resume_a_run_and_both_read_its_result(tmp_path):
     finally:
         for process in processes:
             process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
     x = regression()[1][0]
     degree = sj.effective_degree(KEY, lambda w, x: jnp.tanh(x * w), 2.0, x, num_paths=5)
     assert list(tmp_path.glob("chains_*"))

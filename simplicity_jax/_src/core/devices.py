@@ -61,7 +61,7 @@ class Placement:
             name = getattr(path[-1], "key", "") if path else ""
             spec = spec_of((weights or {}).get(name, leaf))
             keep = _axes(spec) <= set(mesh.axis_names) - set(self.task_axes)
-            return jax.device_put(leaf, NamedSharding(mesh, spec if keep else P()))
+            return _put(leaf, NamedSharding(mesh, spec if keep else P()))
 
         return jax.tree.map_with_path(put_leaf, tree)
 
@@ -93,6 +93,15 @@ class Placement:
         if self.mesh is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, P()))
+
+
+def _put(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """JAX checks that all hosts give equal values, and NaN equals nothing. Its bits do."""
+    is_local = not is_traced(array) and array.is_fully_addressable
+    if is_local and not sharding.is_fully_addressable and np.isnan(array).any():
+        bits = np.asarray(array).view(f"uint{8 * array.dtype.itemsize}")
+        return jax.device_put(bits, sharding).view(array.dtype)  # type: ignore[no-any-return]
+    return jax.device_put(array, sharding)  # type: ignore[no-any-return]
 
 
 def plan_placement(devices: Devices, weights: PyTree) -> Placement:

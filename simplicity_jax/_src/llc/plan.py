@@ -102,7 +102,7 @@ class Plan:
         target = Target(None, *numbers, *flags, None if is_plain else objective.spread(ones))  # type: ignore[arg-type]
         teams = {"team": self.team, "scout team": scouts.TEAM}
         state = {"target": target, "survey": survey, "ladder": ladder.new_ladder(dtype)} | teams
-        state = put(state if self.traced else jax.device_put(state))
+        state = put(state if self.traced or self.layout.placement.mesh else jax.device_put(state))
         given = {"problem": objective, "origin": objective.origin, "anchor": objective.origin}
         state["target"] = state["target"].replace(**given)
         return vary_like(state, state) if self.traced else state

@@ -75,6 +75,20 @@ def changed(state: State, changes: State) -> State:
     return state | {name: part(name, change) for name, change in changes.items()}
 
 
+def unchanged(state: State, changes: State) -> State:
+    """Changes to the same parts and fields, which leave them as they are."""
+
+    def part(name: str, change: Any) -> PyTree:
+        if not isinstance(change, dict):
+            return state[name]
+        fields = {field: getattr(state[name], field) for field in change}
+        if "gates" in change:
+            fields["gates"] = {gate: fields["gates"][gate] for gate in change["gates"]}
+        return fields
+
+    return {name: part(name, change) for name, change in changes.items()}
+
+
 def split(stage: Stage, state: State) -> tuple[PyTree, Parts]:
     """The part that the stage uses up, and the others with None in its place."""
     owned = state[stage.owns] if stage.owns in stage.reads else None
@@ -104,7 +118,7 @@ def _locate(
 ) -> Any:
     found = _apply(layout, where, of_chains, parts, Turn(*turn))
     if of_chains or isinstance(found, Query):
-        return layout.constrain(found)
+        return layout.constrain(_strongly_typed(found))
     return copies(layout, found)
 
 
@@ -122,8 +136,12 @@ def _conclude(
     if of_chains:
         walkers, log = found
         return walkers, jax.tree.map(lambda x: x[:, None], log)
-    # A Python number would come back with a weak type, and compile its readers twice.
-    return layout.share(jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), found))
+    return layout.share(_strongly_typed(found))
+
+
+def _strongly_typed(tree: PyTree) -> PyTree:
+    """What comes from Python numbers has a weak type, and would compile its readers twice."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tree)
 
 
 def _apply(

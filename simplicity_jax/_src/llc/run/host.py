@@ -100,7 +100,7 @@ def _row(
         walkers, answers = carry
         choice = Choice(operations, place)
         found = operate(layout, choice, state | {"walkers": walkers}, answers, cue, count)
-        return (found.state["walkers"], found.answers), found.logs.get("trace")
+        return (found.state["walkers"], found.answers), found.logs.get(stage)
 
     start = walkers, blank_answers(layout, state["target"], len(operations))
     if len(operations) == 1:

@@ -7,14 +7,15 @@ gradient, takes it, and then keeps the answer; the last one of a stage concludes
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float, Int, PyTree
 
-from simplicity_jax._src.core.control import like, vary_like, zeros_of
+from simplicity_jax._src.core.control import like, vary_like, when, zeros_of
 from simplicity_jax._src.llc.gradients import (
     LIBRARY_KEY,
     Draw,
@@ -30,8 +31,6 @@ from simplicity_jax._src.llc.stages import BLOCK, Ask, Cue, Stage, State, Turn
 from simplicity_jax._src.llc.target import Answer, Target
 from simplicity_jax._src.objective.model import Weights
 
-Logs = dict[str, PyTree]  # by name, with the axes (chain, slot)
-
 
 class Operation(NamedTuple):
     stage: Stage
@@ -44,6 +43,21 @@ class Operation(NamedTuple):
     @property
     def concludes(self) -> bool:
         return self.number + 1 >= len(self.stage.asks)
+
+    @property
+    def team(self) -> str | None:
+        """The part whose key it draws with."""
+        return self.stage.reads[1] if self.stage.of_chains else None
+
+    @property
+    def spot(self) -> Hashable:
+        """Equal for operations that take their gradients at one position and on one batch."""
+        ask = self.ask or Ask("anchor")
+        if ask.where == "anchor":
+            return ask.where, ask.second_batch
+        if ask.where == "walker":
+            return self.stage.reads[-1], ask.second_batch
+        return self
 
 
 def operations_of(stage: Stage) -> list[Operation]:
@@ -61,19 +75,30 @@ class Choice(NamedTuple):
         values = list(map(value_of, self.among))
         return values[0] if len(set(values)) == 1 else jnp.asarray(values)[self.place]
 
-    def switch(self, branch: Callable[[Operation], PyTree], varying: PyTree) -> PyTree:
-        branches = [lambda due=due: vary_like(branch(due), varying) for due in self.among]
-        return jax.lax.switch(self.place, branches)
+    def switch(
+        self, branch: Callable[[Operation], PyTree], kind: Callable[[Operation], Any], like: PyTree
+    ) -> PyTree:
+        """`branch` of the operation that is due. Those of one `kind` share their branch."""
+        samples = {kind(due): due for due in self.among}
+        branches = [lambda due=due: vary_like(branch(due), like) for due in samples.values()]
+        return jax.lax.switch(self.pick(lambda due: list(samples).index(kind(due))), branches)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(dict.fromkeys(due.stage for due in self.among))
 
     @property
     def movers(self) -> list[Stage]:
-        return list(dict.fromkeys(due.stage for due in self.among if due.stage.moves))
+        return [stage for stage in self.stages if stage.moves]
+
+    def concludes(self, stage: Stage) -> Any:
+        return self.pick(lambda due: due.stage == stage and due.concludes)
 
 
 class Outcome(NamedTuple):
     state: State
     answers: Answers
-    logs: Logs  # zeros in those that the operation does not write
+    logs: dict[Stage, PyTree]  # with the axes (chain, slot); zeros unless that stage concluded
     spent: Int[Array, ""]  # gradients for each chain
 
 
@@ -91,15 +116,19 @@ def operate(
 ) -> Outcome:
     """`answers` has room for the asks of any stage. `count` is 1, or the number of steps."""
     target = state["target"]
-    key = choice.switch(lambda due: applying.key_of(due.stage, state), target.nbeta)
+    key = choice.switch(
+        lambda due: applying.key_of(due.stage, state), lambda due: due.team, target.nbeta
+    )
     stream, steps = choice.pick(lambda due: due.stage.stream), BLOCK if choice.movers else 1
     draws = applying.draw_for(layout, key, target, cue, stream, steps)
     operator = _Operator(layout, choice, state, answers, cue, draws)
 
     count = count * choice.pick(lambda due: int(due.ask is not None))
-    walk = operator.take_gradients(choice.switch(operator.locate, target.nbeta), count)
+    query = choice.switch(operator.locate, lambda due: due.spot, target.nbeta)
+    walk = operator.take_gradients(query, count)
+    state, logs = operator.conclude(walk)
     spent = count * (1 + target.corrected.both(operator.is_paired))
-    return Outcome(*operator.finish(walk), spent)
+    return Outcome(state, operator.keep(walk.answer), logs, spent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,46 +192,40 @@ class _Operator:
             trace=jax.tree.map(lambda rows, x: rows.at[:, step].set(x[:, 0]), walk.trace, log),
         )
 
-    def finish(self, walk: _Walk) -> tuple[State, Answers, Logs]:
-        """Every branch must give the same tree: all that any operation writes."""
-        written, silent = set[str](), {}
-        for due in self.choice.among:
-            changes, _, logs = jax.eval_shape(functools.partial(self._effects, due, walk))
-            written |= changes.keys()
-            silent |= jax.tree.map(jnp.zeros_like, logs)
+    def keep(self, answer: Answer) -> Answers:
+        """The answers, with this one in its place if its stage has more to ask."""
 
-        def written_parts(state: State) -> State:
-            return without_problem({name: state[name] for name in sorted(written)})
+        def kept(number: int, old: Answer) -> Answer:
+            is_new = self.choice.pick(lambda due: due.number == number and not due.concludes)
+            return old if is_new is False else optax.tree.where(is_new, answer, old)
 
-        def branch(due: Operation) -> tuple[State, Answers, Logs]:
-            changes, answers, logs = self._effects(due, walk)
-            parts = written_parts(applying.changed(self.state, changes))
-            return like(written_parts(self.state), parts), answers, silent | logs
+        return tuple(kept(number, old) for number, old in enumerate(self.answers))
 
-        parts, answers, logs = self.choice.switch(branch, self.target.nbeta)
-        return with_problem(self.state | parts, self.target.problem), answers, logs
+    def conclude(self, walk: _Walk) -> tuple[State, dict[Stage, PyTree]]:
+        """Each stage has a branch of its own.
 
-    def _effects(self, due: Operation, walk: _Walk) -> tuple[State, Answers, Logs]:
-        stage, answers = due.stage, self.answers
-        so_far = (*answers[: due.number], walk.answer)
-        if not due.concludes:
-            return {}, so_far + answers[len(so_far) :], {}
-        if stage.moves:
-            name: Any = stage.owns
-            changes, log = {name: walk.walkers[name]._replace(position=walk.position)}, walk.trace
-        else:
-            turn = Turn(self.cue, self.draw(0), so_far[: len(stage.asks)])
-            changes, log = applying.conclude(self.layout, stage, self.state, turn)
-        return changes, answers, {stage.log: log} if stage.log else {}
+        One switch would return the whole state from every branch, which is slow to compile.
+        """
+        state, logs = self.state, {}
+        for stage in self.choice.stages:
+            changes, log = self._if_due(stage, state, walk)
+            state = applying.changed(state, changes)
+            logs |= {stage: log} if stage.log else {}
+        return state, logs
 
+    def _if_due(self, stage: Stage, state: State, walk: _Walk) -> tuple[State, PyTree]:
+        def effects() -> tuple[State, PyTree]:
+            if stage.moves:
+                name: Any = stage.owns
+                return {name: walk.walkers[name]._replace(position=walk.position)}, walk.trace
+            answers = (*self.answers[: len(stage.asks) - 1], walk.answer) if stage.asks else ()
+            turn = Turn(self.cue, self.draw(0), answers)
+            return applying.conclude(self.layout, stage, state, turn)
 
-def with_problem(state: State, problem: Any) -> State:
-    return state | {"target": state["target"].replace(problem=problem)}
-
-
-def without_problem(state: State) -> State:
-    """The model and the data never change, and a branch or a loop may copy all that it returns."""
-    return with_problem(state, None) if "target" in state else state
+        changes, log = jax.eval_shape(effects)
+        idle = applying.unchanged(state, changes), jax.tree.map(jnp.zeros_like, log)
+        idle = vary_like(idle, self.target.nbeta)
+        return when(self.choice.concludes(stage), lambda: like(idle, effects()), lambda: idle)
 
 
 def blank_answers(layout: Layout, target: Target, count: int) -> Answers:

@@ -16,15 +16,14 @@ from simplicity_jax._src.llc.run import applying
 from simplicity_jax._src.llc.run.applying import Answers
 from simplicity_jax._src.llc.run.operations import (
     Choice,
-    Logs,
     Operation,
     blank_answers,
     operate,
     operations_of,
-    with_problem,
-    without_problem,
 )
 from simplicity_jax._src.llc.stages import NO_SLOT, Cue, Stage, State, Tape, Turn
+
+Logs = dict[str, PyTree]  # by name, with the axes (chain, slot)
 
 
 class _Row(NamedTuple):
@@ -34,7 +33,7 @@ class _Row(NamedTuple):
 
 
 class _Progress(NamedTuple):
-    state: State  # without the problem
+    state: State  # without the model and the data, which never change
     answers: Answers  # to the stage that is under way
     record: Logs
     spent: Int[Array, ""]  # gradients, for each chain of a round
@@ -50,11 +49,15 @@ def play_compiled(
 
     def play(row: _Row, before: _Progress) -> _Progress:
         choice, cue = Choice(operations, row.operation), Cue(*row.cue)
-        state = with_problem(before.state, problem)
+        state = _with_problem(before.state, problem)
         found = operate(layout, choice, state, before.answers, cue, cue.count)
-        record = _write(layout, before.record, found.logs, choice, cue)
+        record: Any = dict(before.record)
+        for stage, log in found.logs.items():
+            record[stage.log] = _write(record[stage.log], log, choice.concludes(stage), cue)
         spent = before.spent + found.spent
-        return like(before, _Progress(without_problem(found.state), found.answers, record, spent))
+        return like(
+            before, _Progress(_with_problem(found.state, None), found.answers, record, spent)
+        )
 
     def play_if_open(before: _Progress, row: _Row) -> tuple[_Progress, None]:
         is_open = jnp.stack([True, *map(before.state["survey"].gates.get, gates)])[row.gate]
@@ -64,13 +67,13 @@ def play_compiled(
 
     state, logs = _with_every_part(layout, stages, state)
     start = _Progress(
-        without_problem(state),
+        _with_problem(state, None),
         blank_answers(layout, state["target"], max(len(stage.asks) for stage in stages)),
         {name: _blank_record(log, sizes[name]) for name, log in logs.items()},
         jnp.zeros((), np.int32),
     )
     end, _ = jax.lax.scan(play_if_open, vary_like(start, state), _rows(tape, operations, gates))
-    return with_problem(end.state, problem), end.record, end.spent * float(layout.round_size)
+    return _with_problem(end.state, problem), end.record, end.spent * float(layout.round_size)
 
 
 def _rows(tape: Tape, operations: Sequence[Operation], gates: Sequence[str]) -> _Row:
@@ -85,21 +88,19 @@ def _rows(tape: Tape, operations: Sequence[Operation], gates: Sequence[str]) -> 
     return _Row(table[:, 0], table[:, 1], table[:, 2:])
 
 
-def _write(layout: Layout, record: Logs, logs: Logs, choice: Choice, cue: Cue) -> Logs:
+def _write(record: PyTree, log: PyTree, is_due: Any, cue: Cue) -> PyTree:
     """Every log is written at every row. One that is not due goes past the end, and is dropped."""
-    chains = cue.first_chain + np.arange(layout.round_size)[:, None]
 
-    def written(name: str) -> PyTree:
-        is_due = choice.pick(lambda due: due.stage.log == name and due.concludes)
+    def write(rows: Array, values: Array) -> Array:
+        chains, steps = np.indices(values.shape[:2], sparse=True)
+        slots = jnp.where(is_due & (steps < cue.count), cue.slot + steps, NO_SLOT)
+        return rows.at[cue.first_chain + chains, slots].set(values, mode="drop")
 
-        def write(rows: Array, values: Array) -> Array:
-            steps = np.arange(values.shape[1])
-            slots = jnp.where(is_due & (steps < cue.count), cue.slot + steps, NO_SLOT)
-            return rows.at[chains, slots].set(values, mode="drop")
+    return jax.tree.map(write, record, log)
 
-        return jax.tree.map(write, record[name], logs[name])
 
-    return {name: written(name) for name in record}
+def _with_problem(state: State, problem: Any) -> State:
+    return state | {"target": state["target"].replace(problem=problem)}
 
 
 def _with_every_part(layout: Layout, stages: Sequence[Stage], state: State) -> tuple[State, Logs]:
