@@ -32,6 +32,11 @@ class Network(nnx.Module):
         return self.layers[1](self.dropout(self.norm(self.layers[0](x))))
 
 
+def run(*problem, **options):
+    """These models are at no minimum, and to look for their mode would only cost time."""
+    return run_regression(*problem, baseline="start", **options)
+
+
 def linen_loss(variables, x):
     return Linen().apply(variables, x)[:, 0] ** 2
 
@@ -42,7 +47,7 @@ def nnx_loss(model, x):
 
 def test_linen_variables_move_only_their_params():
     variables = Linen().init(KEY, X) | {"counters": {"step": jnp.array(3)}}
-    result = run_regression(variables, X, linen_loss, observables={"all": lambda v: v})
+    result = run(variables, X, linen_loss, observables={"all": lambda v: v})
     draws = result.observables["all"]
     assert (draws["batch_stats"]["BatchNorm_0"]["var"] == 1).all()
     assert (draws["counters"]["step"] == 3).all()
@@ -55,23 +60,23 @@ def test_linen_in_training_mode_says_what_to_do(mutable):
         return Linen().apply(variables, x, train=True, mutable=mutable)
 
     with pytest.raises(ValueError, match="train=False"):
-        run_regression(Linen().init(KEY, X), X, loss_fn)
+        run(Linen().init(KEY, X), X, loss_fn)
 
 
 def test_nnx_in_training_mode_is_measured_in_evaluation_mode_and_left_alone():
     training, evaluating = Network(), Network()
     evaluating.eval()
     before = jax.tree.map(jnp.copy, nnx.to_pure_dict(nnx.state(training)))
-    result = run_regression(training, X, nnx_loss)
-    assert_same_chains(result, run_regression(evaluating, X, nnx_loss), 1e-6)
+    result = run(training, X, nnx_loss)
+    assert_same_chains(result, run(evaluating, X, nnx_loss), 1e-6)
     chex.assert_trees_all_equal(
         nnx.to_pure_dict(nnx.state(training, nnx.Not(nnx.RngKey))).get("norm"), before["norm"]
     )
     assert training.dropout.rngs.count[...] == 0 and not training.dropout.deterministic
     with compilations() as compiled:
-        run_regression(Network(seed=1), X, nnx_loss)
+        run(Network(seed=1), X, nnx_loss)
     assert not compiled
-    assert_same_chains(nnx.jit(lambda model: run_regression(model, X, nnx_loss))(training), result)
+    assert_same_chains(nnx.jit(lambda model: run(model, X, nnx_loss))(training), result)
 
 
 def test_nnx_forced_into_training_mode_says_what_to_do():
@@ -80,7 +85,7 @@ def test_nnx_forced_into_training_mode_says_what_to_do():
         return nnx_loss(model, x)
 
     with pytest.raises(ValueError, match="evaluation mode"):
-        run_regression(Network(), X, loss_fn)
+        run(Network(), X, loss_fn)
 
 
 def test_masks_by_path_filter_and_tree():
@@ -113,8 +118,8 @@ def test_a_convolution_runs_from_the_host_and_gives_the_same_chains():
         return conv.apply(variables, x) ** 2
 
     variables = conv.init(KEY, images)
-    scanned = run_regression(variables, images, loss_fn, driver="scan", chains_at_once=3)
-    assert_same_chains(run_regression(variables, images, loss_fn), scanned)
+    scanned = run(variables, images, loss_fn, driver="scan", chains_at_once=3)
+    assert_same_chains(run(variables, images, loss_fn), scanned)
 
 
 def squares(params, constants):

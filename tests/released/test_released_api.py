@@ -23,7 +23,7 @@ from simplicity_jax._src.cli.main import main
 pytestmark = pytest.mark.filterwarnings("ignore:This LLC is not reliable")
 PROBLEM = {"loss_fn": loss_fn, "params": PARAMS, "data": DATA}
 SHORT = {"sampler": sj.samplers.sgld(1e-3), "num_steps": 20, "num_chains": 2, "progress": False}
-OLD_DEFAULT = {"localization": 1.0}  # the upgrade step, now that the plain call chooses
+OLD_DEFAULTS = {"localization": 1.0, "baseline": "start"}
 
 
 def test_status_codes():
@@ -154,7 +154,7 @@ def test_layers_and_heads():
     layer = nn.MultiHeadDotProductAttention(num_heads=2, qkv_features=2)
     params = {"params": {"attend": layer.init(key(), X[None])["params"]}}
     problem = {"key": key(), "loss_fn": squares, "params": params, "data": np.zeros(4)}
-    problem |= SHORT | OLD_DEFAULT
+    problem |= SHORT | OLD_DEFAULTS
     assert list(sj.llc_by_layer(**problem, depth=1)) == ["attend"]
     heads = sj.llc_by_head(**problem)
     assert list(heads) == ["attend/head_0", "attend/head_1"]
@@ -168,7 +168,7 @@ def test_numpyro_and_volume():
         numpyro.sample("x", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=x)
 
     x = X[:, 0]
-    options = SHORT | OLD_DEFAULT | {"sampler": sj.samplers.sgld(0.02), "num_steps": 4000}
+    options = SHORT | OLD_DEFAULTS | {"sampler": sj.samplers.sgld(0.02), "num_steps": 4000}
     found = sj.numpyro_llc(key=key(), model=model, point={"mean": x.mean()}, data=(x,), **options)
     assert found.llc == pytest.approx(0.5, rel=0.25)
     problem = {"loss_fn": squares, "params": jnp.zeros(2), "data": np.zeros(1), "mask": True}

@@ -106,10 +106,12 @@ class Checkpointer:
 
     def _offer(self, chains: Chains) -> None:
         is_due = chains.is_over or time.monotonic() - self._saved_at >= self._every
-        is_due, is_signalled = _on_any_host(is_due, bool(self._signals))
-        if is_due or is_signalled:
+        is_due, signal = _largest_on_any_host(is_due, max(self._signals, default=0))
+        if signal:
+            self._signals.append(signal)  # so that the hosts all end, or all go on
+        if is_due or signal:
             self._save(chains)
-        if is_signalled and not chains.is_over:
+        if signal and not chains.is_over:
             raise _Interrupted
 
     def _save(self, chains: Chains) -> None:
@@ -117,11 +119,11 @@ class Checkpointer:
         self.write({"groups": groups, "spent": spent}, arrays)
 
 
-def _on_any_host(*flags: bool) -> list[bool]:
+def _largest_on_any_host(*numbers: int) -> list[int]:
     """All the hosts must save together."""
     if jax.process_count() == 1:
-        return list(flags)
-    return multihost_utils.process_allgather(np.array(flags)).any(0).tolist()  # type: ignore[no-any-return]
+        return list(numbers)
+    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
 
 
 def _identify(plan: Plan) -> Identity:

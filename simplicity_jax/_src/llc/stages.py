@@ -39,7 +39,8 @@ class Turn(NamedTuple):
 
     cue: Cue
     draw: Draw
-    answers: tuple[Answer, ...]  # to its asks so far
+    answers: tuple[Answer, ...]  # to its asks; `where` gets those so far, and only for a chain
+    along: Any = 0.0  # of the ask that is being located
     is_between_steps: bool = False
     width: int = 1  # of a round
     of_round: tuple[Answer, ...] = ()  # the answers with a leading axis of that length
@@ -56,6 +57,7 @@ class Ask(NamedTuple):
     second_batch: bool = False
     paired: bool = False  # whether to measure against the anchor
     zeroed: bool = False  # whether the weights that `mask` freezes are zero
+    along: float = 0.0  # for `where`, so that points on one line share its program
 
 
 class Stage(NamedTuple):

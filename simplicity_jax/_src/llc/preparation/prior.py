@@ -20,9 +20,7 @@ def _offset(turn: Turn, target: Target) -> Weights:
 
 
 def _ahead(turn: Turn, target: Target, survey: Survey) -> Weights:
-    return optax.tree.add_scale(
-        target.anchor, 1 - 2 * (len(turn.answers) - 1), _offset(turn, target)
-    )
+    return optax.tree.add_scale(target.anchor, turn.along, _offset(turn, target))
 
 
 def _add_pair(turn: Turn, target: Target, survey: Survey) -> State:
@@ -37,4 +35,4 @@ def _add_pair(turn: Turn, target: Target, survey: Survey) -> State:
     return {"survey": {"prior": prior, "gates": {"prior": is_open | (prior.count < _FEWEST_PAIRS)}}}
 
 
-ADD_PAIR = Stage(_add_pair, (AT_ANCHOR, Ask(_ahead), Ask(_ahead)))
+ADD_PAIR = Stage(_add_pair, (AT_ANCHOR, Ask(_ahead, along=1.0), Ask(_ahead, along=-1.0)))

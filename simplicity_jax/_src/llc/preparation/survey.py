@@ -133,13 +133,10 @@ def _add_fall(turn: Turn, target: Target, survey: Survey) -> State:
     return {"survey": {"fall": survey.fall.add(jnp.where(abs(fall) <= rounding, 0, fall))}}
 
 
-def _on_line(along: float) -> Ask:
+def _on_line(turn: Turn, target: Target, survey: Survey) -> Weights:
     """Near w*, with one array moved as far as a plain gamma of 1 would let it go."""
-
-    def where(turn: Turn, target: Target, survey: Survey) -> Weights:
-        return optax.tree.add_scale(_jittered(turn, target), along, _far_move(turn, target, survey))
-
-    return Ask(where)
+    move = _far_move(turn, target, survey)
+    return optax.tree.add_scale(_jittered(turn, target), turn.along, move)
 
 
 def _jittered(turn: Turn, target: Target) -> Weights:
@@ -175,4 +172,4 @@ def _examine_array(turn: Turn, target: Target, survey: Survey) -> State:
 AT_ANCHOR = Ask("anchor")
 GLANCE = Stage(_glance, (AT_ANCHOR, Ask("anchor", second_batch=True), Ask(_nudged)))
 ADD_FALL = Stage(_add_fall, (Ask(_zeros, zeroed=True), AT_ANCHOR))
-EXAMINE_ARRAY = Stage(_examine_array, (_on_line(0), _on_line(-0.5), _on_line(1)))
+EXAMINE_ARRAY = Stage(_examine_array, tuple(Ask(_on_line, along=x) for x in (0.0, -0.5, 1.0)))

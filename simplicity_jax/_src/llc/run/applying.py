@@ -44,7 +44,8 @@ def locate(layout: Layout, stage: Stage, ask: Ask, state: State, turn: Turn) -> 
     if ask.where == "anchor":
         return Query(layout.call(copies, state["target"].anchor), batch)
     program, mixes = (_locate, ask.where, stage.of_chains), not stage.of_chains
-    given = _parts(stage, state), turn.cue, turn.draw, turn.answers
+    answers = turn.answers if stage.of_chains else ()
+    given = _parts(stage, state), turn.cue, turn.draw, answers, turn.along
     found = layout.call(program, *given, mixes_chains=mixes)
     return found if isinstance(found, Query) else Query(found, batch)
 
@@ -148,15 +149,16 @@ def _apply(
     layout: Layout, fn: Callable[..., Any], of_chains: bool, parts: Parts, turn: Turn
 ) -> Any:
     """Once for each chain; or once for all, with the first chain's draw and answers."""
-    cue, drawn, answers = turn.cue, turn.draw, turn.answers
     if not of_chains:
-        width = layout.round_size
-        return fn(Turn(cue, first(drawn), first(answers), width=width, of_round=answers), *parts)
+        of_round = {"width": layout.round_size, "of_round": turn.answers}
+        turn = turn._replace(draw=first(turn.draw), answers=first(turn.answers), **of_round)
+        return fn(turn, *parts)
 
     def for_chain(shared: Any, walker: Parts, drawn: Draw, answers: Answers) -> Any:
-        cue, target, team = shared
-        return fn(Turn(cue, drawn, answers), target, team, *walker)
+        cue, along, target, team = shared
+        return fn(Turn(cue, drawn, answers, along), target, team, *walker)
 
     target, team, *walkers = parts
+    shared = turn.cue, turn.along, target, team
     with target.problem.arithmetic.precision():  # a sampler has products of its own
-        return layout.on_each_chain(for_chain, (cue, target, team), walkers, drawn, answers)
+        return layout.on_each_chain(for_chain, shared, walkers, turn.draw, turn.answers)

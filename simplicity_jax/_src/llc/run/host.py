@@ -54,7 +54,7 @@ class Host:
             drawn = Draw(drawn.key, self._fill(drawn.batch), second_batch)  # type: ignore[arg-type]
         turn = Turn(cue, drawn, ())
         for ask in stage.asks:
-            query = applying.locate(layout, stage, ask, state, turn)
+            query = applying.locate(layout, stage, ask, state, turn._replace(along=ask.along))
             query = query._replace(batch=self._fill(query.batch))
             asked = applying.with_scaled_weights(layout, target, 0.0) if ask.zeroed else target
             answer = evaluate(layout, asked, query, ask.paired)

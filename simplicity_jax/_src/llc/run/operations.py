@@ -57,7 +57,7 @@ class Operation(NamedTuple):
             return ask.where, ask.second_batch
         if ask.where == "walker":
             return self.stage.reads[-1], ask.second_batch
-        return self
+        return self if self.stage.of_chains else (self.stage, ask._replace(along=0.0))
 
 
 def operations_of(stage: Stage) -> list[Operation]:
@@ -152,7 +152,8 @@ class _Operator:
         return jax.tree.map(lambda x: x[:, step], self.draws)
 
     def locate(self, due: Operation) -> Query:
-        turn = Turn(self.cue, self.draw(0), self.answers[: due.number])
+        along = self.choice.pick(lambda due: due.ask.along if due.ask else 0.0)
+        turn = Turn(self.cue, self.draw(0), self.answers[: due.number], along)
         query = applying.locate(self.layout, due.stage, due.ask or Ask("anchor"), self.state, turn)
         shares = equal_shares(self.layout, self.target) if query.shares is None else query.shares
         return Query(like(self.target.origin, query.position), query.batch, shares)
