@@ -121,6 +121,11 @@ def test_an_iterable_that_would_be_misread_is_refused(data, n, message):
         run_regression(data=data, n=n, batch_size=None)
 
 
+def test_a_list_of_traced_batches_is_refused():
+    with pytest.raises(TypeError, match="Under jit, pass data as whole arrays"):
+        jax.jit(lambda data: run_regression(data=data, n=256))(as_batches(regression()[1], 16))
+
+
 @pytest.mark.parametrize("reduce", [lambda x: x, lambda x: x.mean()], ids=["each", "mean"])
 def test_a_pass_weighs_a_ragged_last_batch_rightly(reduce):
     optimum, (x, y) = regression()

@@ -33,6 +33,10 @@ CHECKPOINTS = {
         (0, 350),
     ),
 }
+# Off the minimum, at the default nbeta, and so stiff off the axes that it has a low-rank mass.
+_MIXED = X + 64 * X.sum(1, keepdims=True)
+STIFF = {"data": (_MIXED, first.predict(first.PARAMS, _MIXED) + 0.5), "nbeta": None}
+OTHER_CHECKPOINTS = {"half_stiff": (STIFF, (0, 400))}
 MEASURES = {
     "llc": lambda key, params: sj.estimate_llc(
         key, first.loss_fn, params, DATA, nbeta=100.0, localization=2.0, num_chains=2, num_steps=40

@@ -16,6 +16,7 @@ from runs_6967e9f import FILES
 import simplicity_jax as sj
 from benchmarks.common.store import Store
 from simplicity_jax._src.cli.main import main
+from simplicity_jax._src.io.folder import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:This LLC is")
 
@@ -83,6 +84,35 @@ def test_a_checkpoint_goes_on_from_its_positions(name, tmp_path):
         np.testing.assert_array_equal(draws[0][:, 0], draws[1][:, 0])
     again = first.estimate(checkpoint_dir=tmp_path, **options)
     np.testing.assert_array_equal(again.trace, result.trace)
+
+
+@pytest.mark.parametrize("baseline", ["mode", "start"])
+def test_either_baseline_takes_over_stiff_chains_that_began_off_the_minimum(baseline, tmp_path):
+    shutil.unpack_archive(FILES / "half_stiff.zip", tmp_path)
+    unbroken = sj.load(FILES / "half_stiff.npz")
+    result = first.estimate(checkpoint_dir=tmp_path, baseline=baseline, **runs.STIFF)
+    design = np.column_stack([runs.STIFF["data"][0], np.ones(64)]).astype(float)
+    hessian, gamma = float(result.nbeta) * design.T @ design / 64, first.LOCALIZATION
+    to_minimum = np.array([0, 0, 0, 0.5])
+    left = np.linalg.solve(hessian + gamma * np.eye(4), gamma * to_minimum)
+    drop = to_minimum @ hessian @ to_minimum - left @ hessian @ left  # half of it for each output
+    exact = np.trace(np.linalg.solve(hessian + gamma * np.eye(4), hessian))
+
+    shift = float(result.llc - result.raw_llc)
+    assert shift == pytest.approx(drop if baseline == "mode" else 0, rel=0.02)
+    np.testing.assert_allclose(result.trace[:, :401] - shift, unbroken.trace[:, :401], atol=0.01)
+    assert result.trace[:, 400:].mean() - shift == pytest.approx(exact - drop, abs=0.25 * exact)
+    np.testing.assert_allclose(result.tuned["step_size"], unbroken.tuned["step_size"], rtol=0.5)
+
+
+def test_what_version_2_did_not_measure_hides_no_later_reading(tmp_path, monkeypatch):
+    shutil.unpack_archive(FILES / "half_default.zip", tmp_path)
+    header, arrays = Folder(tmp_path).newest()
+    added = "virial", "rounding", "blur", "excess", "norm", "fall"  # by version 3
+    older = {name: x for name, x in arrays.items() if not name.endswith(added)}
+    monkeypatch.setattr(Folder, "newest", lambda _: (header | {"format_version": 2}, older))
+    found = first.estimate(checkpoint_dir=tmp_path, **runs.WATCHED).diagnostics
+    assert found.explored == pytest.approx(1, abs=0.4) and np.isfinite(found.rounding)
 
 
 def test_the_dln_command_keeps_its_rows(tmp_path, capsys):

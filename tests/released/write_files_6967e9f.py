@@ -87,7 +87,7 @@ def write_language_model_files():
 
 if __name__ == "__main__":
     OUT.mkdir()
-    for name, (options, stop) in runs.CHECKPOINTS.items():
+    for name, (options, stop) in (runs.CHECKPOINTS | runs.OTHER_CHECKPOINTS).items():
         with tempfile.TemporaryDirectory() as folder:
             with stopped_at(stop):
                 first.estimate(checkpoint_dir=folder, checkpoint_every=0, **options)

@@ -79,7 +79,7 @@ def checkpoint_header(header: Header) -> Header:
         "localization": 1.0,
         "batch_size": record["batch_size"],
         "control_variates": corrected,
-        "order of arrays": header["first_order"],
+        "order of arrays": header.get("first_order"),
     }
     name, record = header.get("name") or name_of(record), record | {"control_variates": corrected}
     return header | {"identity": record, "began_with": began_with, "name": name}

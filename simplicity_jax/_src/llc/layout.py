@@ -74,9 +74,8 @@ class Layout(NamedTuple):
         """Chains that were read from a file, on their devices."""
 
         def place(x: Any, sharding: Any) -> Any:
-            if (
-                is_key(x) and x.is_fully_addressable
-            ):  # newer JAX does not move typed keys to other hosts
+            # Newer JAX does not move typed keys to other hosts.
+            if is_key(x) and x.is_fully_addressable:
                 words = place(np.asarray(jax.random.key_data(x)), sharding)
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
             if not isinstance(x, np.ndarray):

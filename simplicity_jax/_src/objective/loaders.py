@@ -45,6 +45,8 @@ def read_epoch(loader: Iterable[PyTree], n: int) -> tuple[PyTree[np.ndarray], in
     for number, batch in enumerate(itertools.chain(head, batches)):
         size = count_examples(f"batch {number} of data", batch)
         check_unmasked(batch)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
+            raise TypeError("Traced batches cannot be read. Under jit, pass data as whole arrays.")
         batch = jax.tree.map(np.asarray, batch)
         if number == 0:
             first, first_size, on_disk = batch, size, _needs_disk(batch, n)
