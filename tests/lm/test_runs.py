@@ -120,7 +120,7 @@ KILLED_WHILE_THE_STORE_IS_MADE = """
 import os, signal, sys, zarr
 from simplicity_jax._src.cli.main import main
 from simplicity_jax._src.study.driver import Study
-Study._seconds_if_shown = lambda *_: 0.0  # which spares compiling
+Study._seconds_if_shown = lambda _, cells: dict.fromkeys(cells, 0)  # which spares compiling
 create = zarr.Group.create_array
 def create_or_die(group, name, **options):
     if name == "loss":

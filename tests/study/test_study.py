@@ -1,6 +1,8 @@
+import concurrent.futures
 import functools
 import gc
 import json
+import pathlib
 import re
 import time
 import weakref
@@ -34,7 +36,7 @@ def computed(monkeypatch):
 
 
 def test_each_cell_is_the_plain_call_and_all_share_their_programs(tmp_path):
-    run(MODELS[10], (X, Y), by={"low": PARTS["low"]})
+    run(data=(X, Y), by={"low": PARTS["low"]})  # at a minimum and off one, where stages differ
     with (
         compilations() as compiled,
         pytest.warns(RuntimeWarning, match="step 10, part low, data web"),
@@ -176,11 +178,42 @@ def test_susceptibilities_are_the_closed_form_within_their_errors():
     for part, mask in PARTS.items():
         cell, exact = found.sel(part=part).squeeze(), gaussian.susceptibility(mask)
         assert cell.llc == pytest.approx(gaussian.llc(mask), abs=4 * float(cell.stderr))
-        # L is taken on six examples, which moves every probe's value by one amount.
+        # In Cov(f, L), L is taken on six examples, which moves every value by one amount.
         sample = np.arange(6) * 256 // 6
-        exact -= gaussian.susceptibility(mask, rows=sample).mean()
+        exact -= gaussian.susceptibility(mask, rows=sample, covariance_only=True).mean()
         assert (abs(cell.susceptibility - exact) < 4 * cell.susceptibility_stderr).all()
         assert cell.susceptibility_stderr.max() < 0.1 * abs(exact).max()
+
+
+def test_the_parts_of_a_model(monkeypatch):
+    def head(*shape):
+        return {"kernel": np.ones(shape, np.float32)}
+
+    def loss_fn(model, batch):
+        return sum(x.sum() for x in jax.tree.leaves(model)) * batch
+
+    monkeypatch.setattr(jobs, "estimate_llc", lambda *_, **__: run_regression())
+    layer = {name: head(3, 2, 1) for name in ("query", "key", "value")} | {"out": head(2, 1, 3)}
+    models = {1: {"a": layer}, 2: {"a": layer, "b": layer}}
+    found = run(models, Y, loss_fn, by="head")
+    assert list(found.part) == ["a/head_0", "a/head_1", "b/head_0", "b/head_1"]
+    assert np.isnan(found.llc).sum(("part", "data")).values.tolist() == [2, 0]
+    assert not found.failed.any() and "no such part" in found["message"][0, 2, 0].item()
+    assert list(run(models[2], Y, loss_fn, by="head", mask="b").part) == ["b/head_0", "b/head_1"]
+    assert list(run(models[1], Y, loss_fn, by="layer").part) == [f"a/{x}" for x in sorted(layer)]
+
+
+def test_a_worker_with_other_floats_is_refused():
+    refused = pytest.warns(RuntimeWarning, match="failed.*jax_enable_x64 differs")
+    with concurrent.futures.ThreadPoolExecutor(1) as executor, jax.enable_x64(), refused:
+        run(OPTIMUM, (X, Y), executor=executor)
+
+
+def test_the_guides_example():
+    page = (pathlib.Path(__file__).parents[2] / "docs/guide/study.md").read_text("utf-8")
+    exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    late = names["curves"].sel(step=800, part="last")
+    np.testing.assert_allclose(late.llc, [1, 0.5], rtol=0.12)
 
 
 def test_a_dry_run_counts_the_gradients_and_computes_no_cell(tmp_path, computed):

@@ -13,7 +13,7 @@ import grids
 import numpy as np
 import pytest
 from grids import DATA, MODELS, PARTS, run, serial
-from problems import unchecked
+from problems import squared_error, unchecked
 
 import simplicity_jax as sj
 from simplicity_jax._src.study import jobs
@@ -84,6 +84,27 @@ def test_submitit_stores_its_cells_and_a_killed_job_is_a_failure(tmp_path):
     assert_serial(found.sel(step=[10]))
     assert_serial(run(**given))
     assert not list(tmp_path.glob("run/*.failed.json"))
+
+
+def test_a_worker_keeps_one_copy_of_a_loss_that_is_sent_with_every_job(monkeypatch):
+    cloudpickle, seen = pytest.importorskip("cloudpickle"), []
+
+    class Sending(concurrent.futures.ThreadPoolExecutor):
+        def submit(self, fn, job):
+            return super().submit(fn, cloudpickle.loads(cloudpickle.dumps(job)))
+
+    def estimate(key, loss_fn, *problem, **options):
+        seen.append(loss_fn)
+        return sj.estimate_llc(key, squared_error, *problem, **options)
+
+    serial()
+    monkeypatch.setattr(jobs, "estimate_llc", estimate)
+    monkeypatch.setattr(jobs, "_REMEMBERED", 0)  # so the caller's copy is not kept, as in a cluster
+    with Sending(1) as executor:
+        submit = executor.submit
+        executor.submit = lambda *job: monkeypatch.setattr(jobs, "_REMEMBERED", 1) or submit(*job)
+        assert_serial(run(loss_fn=(own := lambda *x: squared_error(*x)), executor=executor))
+    assert len(seen) == 8 and len(set(seen)) == 1 and seen[0] is not own
 
 
 @pytest.mark.parametrize("has_locks", [True, False])

@@ -1,9 +1,10 @@
 """Where the plain call chooses gamma, nothing that gathers results mixes two choices."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from problems import KEY, regression, run_regression, squared_error, unchecked
+from problems import KEY, regression, run_regression, unchecked
 
 import simplicity_jax as sj
 
@@ -15,12 +16,17 @@ OPTIONS = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
 OPTIONS |= {"batch_size": 16, "progress": False}
 
 
-def plain(key, model):
-    return run_regression(*model, key=key, localization=None)
+def two_layers(w, batch):
+    return (jnp.tanh(batch[0] @ w["a"]) * w["b"] - batch[1]) ** 2
 
 
 def scaled(scale):
-    return scale * OPTIMUM, (X / max(scale, 1), min(scale, 1) * Y)
+    params = {"a": scale * OPTIMUM, "b": np.float32(1)}
+    return params, (X / max(scale, 1), np.tanh(min(scale, 1) * X @ OPTIMUM))
+
+
+def plain(key, model, **options):
+    return sj.estimate_llc(key, two_layers, *model, **OPTIONS | options)
 
 
 def test_a_tracker_keeps_the_first_choice_through_a_restart(tmp_path):
@@ -40,7 +46,7 @@ def test_a_tracker_keeps_the_first_choice_through_a_restart(tmp_path):
 
 
 def test_a_tracker_keeps_the_baseline_of_an_older_curve(tmp_path):
-    published = run_regression(*scaled(SMALL), baseline="start")
+    published = plain(KEY, scaled(SMALL), localization=1.0, baseline="start")
     sj.save(tmp_path / "history.npz", {0: {"llc": published}})
     tracker = sj.Tracker(KEY, {"llc": plain}, path=tmp_path / "history.npz")
     tracker.update(1, scaled(SMALL))
@@ -54,27 +60,23 @@ def test_a_measure_that_hides_its_choice_is_named():
 
 
 def test_a_grid_has_one_choice():
-    given = OPTIONS | {"localization": None, "nbeta": [46.0, 1e5]}
-    grid = sj.llc_sensitivity(KEY, squared_error, *scaled(SMALL), **given)
+    given = OPTIONS | {"localization": None, "nbeta": [46.0, 1000.0]}
+    grid = sj.llc_sensitivity(KEY, two_layers, *scaled(SMALL), **given)
     assert grid.relative.all() and np.ptp(grid.localization) == 0
-
-
-def two_layers(w, batch):
-    return squared_error(w["a"], batch) + squared_error(w["b"], batch)
 
 
 def test_layers_share_one_choice_along_a_tracker(tmp_path):
     def layers(key, model):
-        params = {"a": model[0], "b": model[0]}
-        return sj.llc_by_layer(key, two_layers, params, model[1], **OPTIONS)
+        return sj.llc_by_layer(key, two_layers, *model, **OPTIONS)
 
     tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
     metrics = tracker.update(1, scaled(SMALL))
     tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
-    with pytest.warns(RuntimeWarning, match="not reliable. In b: "):
+    with pytest.warns(RuntimeWarning, match="not reliable. In [ab]: "):
         tracker.update(2, scaled(LARGE))
     history = sj.load(tmp_path / "history.npz")
     results = [x for row in history.values() for x in row["layers"].values()]
+    assert results[0].gamma == plain(KEY, scaled(SMALL)).gamma
     assert len(results) == 4 and all(x.relative and x.gamma == results[0].gamma for x in results)
     assert metrics["layers/a/llc"] == tracker.curve("layers/a")[1][0] == results[0].llc
     assert sj.to_xarray(tracker)["layers.b"].values.tolist() == [x.llc for x in results[1::2]]

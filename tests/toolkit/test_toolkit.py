@@ -91,7 +91,7 @@ def test_a_regular_numpyro_model_has_half_its_dimension():
     assert result.llc == pytest.approx(5 / 2, rel=0.06)
     least = 256 * (np.log(2 * np.pi * np.mean(RESIDUALS**2)) + 1) / 2
     published = sj.numpyro_llc(KEY, linear_model, point, (X, Y), baseline="start", **options)
-    drop = NBETA * (published.loss - least / 256)
+    drop = NBETA * (float(published.loss) - least / 256)
     assert drop > 1 and published.llc == pytest.approx(5 / 2 - drop, abs=0.15)
     assert result.wbic == pytest.approx(least + 5 / 2 * np.log(256), abs=1)
     with pytest.raises(ValueError, match="exactly the sites"):

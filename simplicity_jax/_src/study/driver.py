@@ -1,11 +1,13 @@
 """Finding which cells of a study are missing, and having them computed."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 import os
 import pathlib
+import re
 import time
 import traceback
 import uuid
@@ -43,6 +45,7 @@ class Subject(NamedTuple):
 
     problems: dict[Label, str]  # by data set
     parts: dict[str, str]  # what tells each from others of its name
+    programs: dict[str, Any]  # equal for parts that move the same arrays
     shape: Any  # equal for models that share their programs
     probes: str | None
     is_finite: bool
@@ -133,7 +136,8 @@ class Study:
         found = self.store.calibration(folder.digest_of(search.notes["identity"]), problems)
         if found is None and may_search:
             self._bar.begin("compiling")
-            self._bar.expect(self._seconds_if_shown(self.cells) + self._search_seconds())
+            if seconds := sum(self._seconds_if_shown(self.cells).values()):
+                self._bar.expect(seconds + self.search_cost()[1])
             self._bar.begin("calibrating")
             self._load.cache_clear()
             with quietly():
@@ -192,6 +196,14 @@ class Study:
             self._costs[kind] = rehearse(self._plan(typical, self._likely_options()))
         return self._costs[kind]
 
+    def compiling(self, cells: list[Cell]) -> dict[Cell, float]:
+        """The seconds that the first cell to run each program takes for that."""
+        first: dict[Any, Cell] = {}
+        for cell in cells:
+            subject = self.subjects[cell.step]
+            first.setdefault((subject.shape, subject.programs[cell.part], cell.data), cell)
+        return {cell: self.cost(cell).compiling for cell in first.values()}
+
     def search_cost(self) -> tuple[int, float]:
         """The gradients and seconds of a calibration still to be made."""
         if self.is_settled:
@@ -207,23 +219,28 @@ class Study:
         for name, data in checkpoint.data.items():
             plan = grid.probing_plan(work.key, work.loss_fn, model, data, work.options)
             settings = {name: plan.settings[name] for name in ("n", *_ARITHMETIC)}
-            given: Any = plan.objective, plan.first_batch, plan.feed and plan.feed.arrays, None, {}
-            record = identify(plan.team.key, *given, settings).record
+            words, mapped = plan.team.key, plan.feed and plan.feed.arrays
+            record = identify(
+                words, plan.objective, plan.first_batch, mapped, None, {}, settings
+            ).record
             problems[name] = self.store.problem(record, keep)
             is_finite &= bool(np.isfinite(record["probes"][0][0]))
         masks = grid.parts_of(
             model, work.by, work.options.get("mask"), checkpoint.probes is not None
         )
 
-        def told_by(part: str) -> str:
+        parts, programs = {}, dict[str, Any]()
+        for part, mask in masks.items():
             if part == WHOLE or not isinstance(work.by, Mapping):
-                return part if part == WHOLE else f"{work.by} {part}"
-            return fingerprint(select_weights(masks[part](), model))
-
+                parts[part] = part if part == WHOLE else f"{work.by} {part}"
+                programs[part] = re.sub(r"\[\d+\]|head_\d+$", "", part)
+            else:
+                parts[part] = fingerprint(chosen := select_weights(mask(), model))
+                programs[part] = tuple(chosen)
         shape = tuple((np.shape(x), getattr(x, "dtype", None)) for x in jax.tree.leaves(model))
         probes = checkpoint.probes
         drawn = f"{type(probes).__name__} {fingerprint(probes.examples)}" if probes else None
-        return Subject(problems, {part: told_by(part) for part in masks}, shape, drawn, is_finite)
+        return Subject(problems, parts, programs, shape, drawn, is_finite)
 
     def _plan(self, cell: Cell, options: dict[str, Any] | None = None) -> Plan:
         """With no `options`, only the problem's."""
@@ -285,7 +302,7 @@ class Study:
                 yield Job(self.work, checkpoint.source, data_set, probes, given)
 
     def _in_turn(self, due: list[Cell]) -> Iterator[Outcome]:
-        seconds = {cell: self._seconds_if_shown([cell]) for cell in due}
+        seconds = self._seconds_if_shown(due)
         self._load.cache_clear()
         self._bar.begin("")
         self._bar.expect(left := sum(seconds.values()))
@@ -325,17 +342,16 @@ class Study:
                 for future, _ in running:
                     future.cancel()
 
-    def _seconds_if_shown(self, cells: list[Cell]) -> float:
+    def _seconds_if_shown(self, cells: list[Cell]) -> dict[Cell, float]:
         """For the bar. A cell that cannot be rehearsed fails in its turn, with its cause."""
-        if self._executor or not self.work.options.get("progress", True):
-            return 0.0
-        try:
-            return sum(self.cost(cell).seconds for cell in cells)
-        except Exception:
-            return 0.0
-
-    def _search_seconds(self) -> float:
-        return self.search_cost()[1] if self._seconds_if_shown(self.cells) else 0.0
+        seconds = dict.fromkeys(cells, 0.0)
+        if not self._executor and self.work.options.get("progress", True):
+            with contextlib.suppress(Exception):
+                seconds = {cell: self.cost(cell).seconds for cell in cells}
+                # The rehearsals have compiled as many programs as there were of them.
+                for cell, more in list(self.compiling(cells).items())[len(self._costs) :]:
+                    seconds[cell] += more
+        return seconds
 
 
 def _outcomes(future: Any, cells: list[Cell]) -> list[Outcome]:

@@ -7,10 +7,9 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from simplicity_jax._src.core.checks import check_choice
+from simplicity_jax._src.core.checks import check_choice, check_count, count_examples
 from simplicity_jax._src.llc.analyses.refined import Masks, head_masks, layer_masks
 from simplicity_jax._src.llc.estimate import with_defaults
 from simplicity_jax._src.llc.plan import Plan, make_plan
@@ -34,9 +33,9 @@ class DataSet:
 
     def fit(self, options: dict[str, Any]) -> dict[str, Any]:
         """The study's options for this data set, which may be smaller than a batch."""
-        size, leaves = options.get("batch_size") or self.batch_size, jax.tree.leaves(self.examples)
-        if isinstance(size, numbers.Integral) and leaves and getattr(leaves[0], "ndim", 0):
-            size = min(size, len(leaves[0]))
+        size = self.batch_size if options.get("batch_size") is None else options["batch_size"]
+        if size is not None and not callable(self.examples):
+            size = min(check_count("batch_size", size), count_examples("data", self.examples))
         return options | {"batch_size": size}
 
 

@@ -53,6 +53,10 @@ class _Memory:
 _MEMORIES: collections.OrderedDict[str, _Memory] = collections.OrderedDict()
 
 
+def _has_float64() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(float).itemsize == 8)
+
+
 @dataclasses.dataclass(frozen=True)
 class Work:
     """What all the jobs of a study share."""
@@ -63,6 +67,7 @@ class Work:
     by: By
     options: dict[str, Any]
     stores: bool  # whether workers write to the folder
+    has_float64: bool = dataclasses.field(default_factory=_has_float64)
 
     @property
     def memory(self) -> _Memory:
@@ -72,6 +77,8 @@ class Work:
         return found
 
     def options_for(self, model: Any, part: str, data: DataSet) -> dict[str, Any]:
+        if _has_float64() != self.has_float64:
+            raise ValueError("jax_enable_x64 differs on this worker. Set JAX_ENABLE_X64 for all.")
         mask = parts_of(model, self.by, None, True)[part]()
         given = {"mask": self.options.get("mask") if mask is None else mask, "progress": False}
         return data.fit(self.options) | given | {"sampler": self.memory.sampler}

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import pathlib
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, check_callable, count_examples, widen
+from simplicity_jax._src.llc.analyses.influence import susceptibility_from
 from simplicity_jax._src.llc.arguments import read_schedule
 from simplicity_jax._src.llc.estimate import estimate_llc, with_defaults
 from simplicity_jax._src.llc.judging.result import LLCResult
@@ -56,14 +58,32 @@ class Probes:
         return True
 
 
-def rise_at_draws(result: LLCResult) -> Float[np.ndarray, "chain draw"]:
-    """L - L(m), from the trace.
+class Draws(NamedTuple):
+    """Of one cell."""
 
-    The loss on a fixed sample has a slope of its own, whose square would swamp a susceptibility.
-    The trace's noise is drawn anew at each step, and so averages out.
+    rise: Float[np.ndarray, "chain draw"]  # L - L(m), from the trace
+    baseline: float  # L(m)
+    sample: Float[np.ndarray, "chain draw"]  # the mean loss on a fixed sample
+    probes: Float[np.ndarray, "chain draw probe ..."]
+
+
+def read_draws(result: LLCResult, sample: Any, probes: Any) -> Draws:
+    kept = np.asarray(result.trace)[:, result.settings["burn_in"] :: result.settings["thin"]]
+    rise = np.where(np.isnan(result.per_chain)[:, None], np.nan, kept / result.nbeta)
+    return Draws(rise, float(result.baseline_loss), sample, probes)
+
+
+def susceptibilities(part: Draws, whole: Draws) -> tuple[np.ndarray, np.ndarray]:
+    """And their standard errors.
+
+    L comes from the trace, whose noise is drawn anew at each step and so averages out; a fixed
+    sample's error would not. Only where L multiplies itself does the sample give the second
+    factor's ups and downs, since the square of that noise would stay.
     """
-    settings = result.settings
-    return np.asarray(result.trace)[:, settings["burn_in"] :: settings["thin"]] / result.nbeta
+    with warnings.catch_warnings(action="ignore"):  # if every chain diverged
+        loss = part.sample + np.nanmean(part.baseline + part.rise - part.sample)
+    pairs = (loss, part.probes), (whole.baseline + whole.rise, whole.probes)
+    return jax.device_get(susceptibility_from(part.rise, *pairs))  # type: ignore[no-any-return]
 
 
 def _sample(data: Any, count: int) -> PyTree:

@@ -3,12 +3,10 @@
 import itertools
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from simplicity_jax._src.core.files import VERSION
 from simplicity_jax._src.io import results
-from simplicity_jax._src.llc.analyses.influence import susceptibility_from
 from simplicity_jax._src.llc.estimate import with_defaults
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import gravest
@@ -17,7 +15,7 @@ from simplicity_jax._src.study import folder
 from simplicity_jax._src.study.driver import Study
 from simplicity_jax._src.study.grid import WHOLE
 from simplicity_jax._src.study.jobs import Cell, failure
-from simplicity_jax._src.study.probes import rise_at_draws
+from simplicity_jax._src.study.probes import read_draws, susceptibilities
 
 if TYPE_CHECKING:
     import xarray
@@ -59,16 +57,15 @@ def results_table(study: Study) -> "xarray.Dataset":
             rows[cell] = _row(result) | {"seconds": notes.get("seconds", np.nan)}
             rows[cell]["file"] = folder.file_of(stem, ".npz").name if study.work.stores else ""
             if probes:
-                draws = probes.draws(stem, result)
+                draws = read_draws(result, *probes.draws(stem, result))
                 whole = draws if cell.part == WHOLE else whole
                 if whole is not None:
-                    found = susceptibility_from(rise_at_draws(result), draws, whole)
-                    maps[cell] = jax.device_get(found)
+                    maps[cell] = susceptibilities(draws, whole)
     for step, error in study.unread.items():
         for cell in itertools.starmap(Cell, itertools.product([step], study.parts, study.data)):
             rows[cell] = {"failed": True, "message": failure(cell, error).cause}
     table = _table(study, rows, _BLANK)
-    return table.assign(_susceptibilities(study, maps)) if maps else table
+    return table.assign(_maps(study, maps)) if maps else table
 
 
 def cost_table(study: Study) -> "xarray.Dataset":
@@ -76,7 +73,7 @@ def cost_table(study: Study) -> "xarray.Dataset":
     costs = {cell: study.cost(cell) for cell in study.cells if cell not in rows}
     rows |= {cell: {"gradients": x.gradients, "seconds": x.seconds} for cell, x in costs.items()}
     gradients, seconds = study.search_cost()
-    seconds += sum(x.compiling for x in set(costs.values()))
+    seconds += sum(study.compiling(list(costs)).values())
     totals = {
         "cells": len(study.cells),
         "cells_left": len(costs),
@@ -142,7 +139,7 @@ def _settings(study: Study) -> dict[str, Any]:
     return found | {name: int(options[name]) for name in sizes if options[name]}
 
 
-def _susceptibilities(study: Study, maps: dict[Cell, Any]) -> dict[str, Any]:
+def _maps(study: Study, maps: dict[Cell, Any]) -> dict[str, Any]:
     """Probes that another tokenizer made shorter are padded with NaN."""
     labels, shape = _labels(study), np.max([x.shape for x, _ in maps.values()], 0)
     found = np.full((2, *map(len, labels), *shape), np.nan, np.float32)

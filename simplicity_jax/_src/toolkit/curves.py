@@ -164,18 +164,23 @@ def _split(ax: "Axes | None", count: int) -> list["Axes"]:
 
 
 def _draw(ax: "Axes", panel: Panel, first_colour: int = 0) -> None:
-    for i, (label, (steps, values, errors, ok, regimes)) in enumerate(panel.curves.items()):
+    curves = {label: x._replace(steps=_positions(x.steps)) for label, x in panel.curves.items()}
+    for i, (label, (steps, values, errors, *_)) in enumerate(curves.items()):
         colour = f"C{first_colour + i}"
-        steps = np.array([_as_text(x) for x in steps]) if steps.dtype.kind in "OUT" else steps
         # A legend leaves out a label that begins with an underscore.
         shown = _as_text(f" {label}" if label.startswith("_") else label) or None
         ax.plot(steps, values, "o-", ms=3, color=colour, label=shown)
         ax.fill_between(steps, values - 2 * errors, values + 2 * errors, color=colour, alpha=0.2)
+    for steps, values, _, ok, regimes in curves.values():  # last in the legend
         mark_faults(ax, steps, values, ok)
         mark_regimes(ax, steps, values, regimes)
     ax.set_ylabel(panel.quantity, parse_math=False)
     ax.set_title(panel.title, parse_math=False, fontsize="medium")
     add_legend(ax)
+
+
+def _positions(steps: np.ndarray) -> np.ndarray:
+    return steps if steps.dtype.kind in "iuf" else np.array([_as_text(str(x)) for x in steps])
 
 
 def _as_text(label: str) -> str:
