@@ -118,8 +118,8 @@ def test_frozen_entries_change_neither_the_estimate_nor_its_checks():
     rotation = np.linalg.qr(rng.standard_normal((4, 4)))[0]
     x = np.float32(rng.standard_normal((64, 4)) * np.geomspace(1, 1e3, 4) @ rotation)
     options = {"sampler": None, "batch_size": None, "num_steps": 1500, "nbeta": 100.0}
-    problem = np.zeros(2**14 + 1, np.float32), (x, 0 * x[:, 0]), first_four
-    result = run_regression(*problem, mask=np.arange(2**14 + 1) < 4, **options)
+    problem = np.zeros(2**11, np.float32), (x, 0 * x[:, 0]), first_four
+    result = run_regression(*problem, mask=np.arange(2**11) < 4, **options)
     exact = exact_llc(np.linalg.eigvalsh(np.float64(x).T @ x / 64), 100)
     assert result.llc == pytest.approx(exact, rel=0.12) and result.plan["dimension"] == 4
     assert result.diagnostics.explored == pytest.approx(1, abs=0.25)

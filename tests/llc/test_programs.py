@@ -19,6 +19,8 @@ from problems import (
 )
 
 import simplicity_jax as sj
+from benchmarks.speed import counts
+from benchmarks.speed.models import Case
 from simplicity_jax._src.core import devices
 from simplicity_jax._src.core.backend import Habits
 from simplicity_jax._src.core.control import is_traced
@@ -293,9 +295,6 @@ def test_only_programs_that_run_alone_exchange_data_between_devices(monkeypatch,
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the limits were measured on CPU")
 def test_a_step_plans_little_more_than_a_bare_gradient_step():
-    from benchmarks.speed import counts
-    from benchmarks.speed.models import Case
-
     row = counts.measure(Case("linear", 160, 128, 0, depth=2, n=256))
     operations, passes, copies = counts.excess(row, "SGLD")
     assert operations < 1.15 and passes < 6 and copies < 10

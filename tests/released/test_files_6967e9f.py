@@ -118,7 +118,7 @@ def test_what_version_2_did_not_measure_hides_no_later_reading(tmp_path, monkeyp
 def test_the_dln_command_keeps_its_rows(tmp_path, capsys):
     (old,) = json.loads((FILES / "dln.json").read_text())["teachers"]
     store = shutil.copy(FILES / "dln.json", tmp_path)
-    main([*runs.DLN, "--teachers", "1", "--json", str(store)])
+    main([*runs.DLN, "--protocol", "paper", "--teachers", "1", "--json", str(store)])
     assert f"{old['llc']:.1f}" in capsys.readouterr().out
     assert old in json.loads(pathlib.Path(store).read_text())["teachers"]
 

@@ -30,7 +30,8 @@ def test_status_codes():
     names = "OK DIVERGED NON_FINITE_LOSS NOT_A_MINIMUM STEP_TOO_LARGE NOISY_GRADIENTS NOT_SETTLED"
     assert [sj.Status[name] for name in [*names.split(), "IMPRECISE"]] == list(range(8))
     assert "diverged" in sj.Status.DIVERGED.message
-    assert "step_size" in runs.estimate(sampler=sj.samplers.sgld(1.0), num_steps=50).message
+    advice = runs.estimate(sampler=sj.samplers.sgld(1.0), num_steps=50).message
+    assert advice.startswith("DIVERGED") and "sampler=None" in advice
 
 
 def mean_loss(params):

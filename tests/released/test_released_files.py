@@ -93,7 +93,7 @@ def test_another_run_is_refused_an_old_checkpoint(tmp_path):
 def test_the_command_keeps_and_extends_its_old_json(tmp_path, capsys):
     (old,) = json.loads((FILES / "dln.json").read_text())["teachers"]
     store = shutil.copy(FILES / "dln.json", tmp_path)
-    main([*runs.DLN, "--teachers", "2", "--json", str(store)])
+    main([*runs.DLN, "--protocol", "paper", "--teachers", "2", "--json", str(store)])
     assert f"{old['llc']:.1f}" in capsys.readouterr().out.splitlines()[1]
     first, second = json.loads(pathlib.Path(store).read_text())["teachers"]
     assert old["trial"].items() <= first["trial"].items()
