@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 import simplicity_jax as sj
 from benchmarks.common.files import StudyError
 from benchmarks.common.study import Metrics
-from benchmarks.common.tables import brief
+from benchmarks.common.tables import judged
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,14 +45,13 @@ class Chains:
         options = self._options(self.scale.chain_steps) | quantity(calibration)
         with warnings.catch_warnings(action="ignore"):  # the status and the regime are kept
             result = sj.estimate_llc(jax.random.key(1), self.loss_fn, model, self.data, **options)
-        return brief(result) | {"regime": sj.Regime(np.asarray(result.regime).item()).name}
+        return judged(result)
 
     def _options(self, num_steps: int) -> dict[str, Any]:
         return {
             "num_steps": num_steps,
             "num_chains": self.scale.num_chains,
             "batch_size": self.scale.chain_batch_size,
-            "control_variates": False,  # near zero loss, a batch has little gradient to subtract
             "progress": False,
         }
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import simplicity_jax as sj
+from simplicity_jax._src.llc.judging.status import gravest
 
 
 class Table(NamedTuple):
@@ -27,9 +28,15 @@ def brief(result: sj.LLCResult) -> dict[str, Any]:
     return {
         "llc": float(result.llc),
         "stderr": float(result.stderr),
-        "status": sj.Status(int(result.status.max())).name,
+        "status": gravest(result.status).name,
         "gradients": int(result.gradient_evaluations.max()),
     }
+
+
+def judged(result: sj.LLCResult) -> dict[str, Any]:
+    regime = sj.Regime(np.asarray(result.regime).item()).name
+    others = {"raw_llc": float(result.raw_llc), "loss": float(result.loss), "regime": regime}
+    return brief(result) | others
 
 
 def show(run: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Small networks of several kinds, trained on 300 of the digits, with checkpoints along the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from flax import linen as nn
 from jaxtyping import Array, Float
 
 from benchmarks.common.classifiers import digits
-from benchmarks.common.models import Transformer
+from benchmarks.common.models import ResNet, Transformer
 
 Images = Float[Array, "batch 64"]
 Logits = Float[Array, "batch 10"]
@@ -39,6 +39,12 @@ class CNN(nn.Module):
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
+class SmallResNet(nn.Module):
+    @nn.compact
+    def __call__(self, x: Images, train: bool = False) -> Logits:
+        return ResNet(10, patch=2, widths=(8, 16), blocks=1)(x.reshape(-1, 8, 8, 1), train)
+
+
 class RowTransformer(nn.Module):
     """Each pair of rows is a token."""
 
@@ -56,6 +62,9 @@ NETWORKS = {
 }
 
 
+EVERY_NETWORK = NETWORKS | {"ResNet": SmallResNet()}
+
+
 class Trained(NamedTuple):
     loss_fn: Callable[..., Any]
     checkpoints: list[Any]  # linen variables
@@ -63,10 +72,10 @@ class Trained(NamedTuple):
     accuracy: Callable[[Any], Any]
 
 
-def train(name: str, seed: int) -> Trained:
+def train(name: str, seed: int, steps: Sequence[int] = CHECKPOINTS) -> Trained:
     """Full-batch Adam, with slight weight decay."""
-    model, data = NETWORKS[name], jax.tree.map(lambda x: x[:_EXAMPLES], digits())
-    schedule = optax.cosine_decay_schedule(0.01, CHECKPOINTS[-1])
+    model, data = EVERY_NETWORK[name], jax.tree.map(lambda x: x[:_EXAMPLES], digits())
+    schedule = optax.cosine_decay_schedule(0.01, steps[-1])
     optimizer = optax.chain(optax.add_decayed_weights(1e-4), optax.adam(schedule))
 
     def loss_fn(variables: Any, batch: Any) -> Float[Array, " batch"]:
@@ -87,9 +96,9 @@ def train(name: str, seed: int) -> Trained:
 
     variables = jax.jit(model.init)(jax.random.key(seed), data[0])
     state, checkpoints = optimizer.init(variables["params"]), []
-    for count in range(1, CHECKPOINTS[-1] + 1):
+    for count in range(1, steps[-1] + 1):
         variables, state = step(variables, state)
-        checkpoints += [variables] * (count in CHECKPOINTS)
+        checkpoints += [variables] * (count in steps)
 
     def accuracy(variables: Any) -> Float[Array, ""]:
         logits: Any = model.apply(variables, data[0])

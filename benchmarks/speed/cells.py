@@ -39,6 +39,9 @@ def estimate(case: Case, **settings: Any) -> Callable[[], sj.LLCResult]:
         num_chains=case.num_chains,
         num_steps=case.num_steps,
         batch_size=case.batch_size,
+        localization=1.0,
+        # With SGLD, the published estimator, which is what devinterp computes.
+        baseline="start" if settings.get("sampler") else "mode",
         progress=False,
         **settings,
     )

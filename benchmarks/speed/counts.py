@@ -20,7 +20,7 @@ from benchmarks.speed.models import Case
 from benchmarks.speed.table import ROWS
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement
-from simplicity_jax._src.llc.chains.loop import Run
+from simplicity_jax._src.llc.rounds import Chains
 
 MODELS = ("1M-32", "cnn", "transformer")
 SAMPLERS = {"SGLD": sj.samplers.sgld(cells.STEP_SIZE, noise="rademacher"), "default": None}
@@ -45,16 +45,17 @@ def count_floor(case: Case) -> dict[str, float]:
 
 def count_library(case: Case, sampler: Any) -> dict[str, float]:
     """Sums over every program that one chain calls, step by step; and the largest one's memory."""
-    call, advance, plans, counting = Placement.call, Run.advance, [], [False]
+    call, advance, plans = Placement.call, Chains.advance, []
+    rounds: list[Any] = []
     known: dict[Any, dict[str, float]] = {}
 
-    def watched_advance(run: Run, chains: Any, steps: int) -> Any:
-        counting[0] = chains.step in _COUNTED
-        return advance(run, chains, 1)
+    def watched_advance(run: Chains, chains: Any, *rest: Any) -> Any:
+        rounds.append(chains)
+        return advance(run, chains, *rest)
 
     def watched_call(placement: Placement, program: Any, *args: Any, **options: Any) -> Any:
-        if counting[0] and not options and not is_traced(args):
-            name = program, args[0], jax.tree.structure(args[2:])
+        if rounds and rounds[-1].step in _COUNTED and not is_traced(args):
+            name = program, args[0], jax.tree.structure(args[1:])
             known[name] = known.get(name) or plan(program.lower(*args).compile())
             plans.append(known[name])
         return call(placement, program, *args, **options)
@@ -62,7 +63,7 @@ def count_library(case: Case, sampler: Any) -> dict[str, float]:
     case = case._replace(num_chains=1, num_steps=_COUNTED.stop)
     with (
         mock.patch.object(Placement, "call", watched_call),
-        mock.patch.object(Run, "advance", watched_advance),
+        mock.patch.object(Chains, "advance", watched_advance),
         warnings.catch_warnings(action="ignore"),
     ):
         cells.estimate(case, sampler=sampler, driver="host", control_variates=False)()

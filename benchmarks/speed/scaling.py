@@ -37,7 +37,9 @@ def footprint(width: int, options: dict[str, Any]) -> dict[str, int]:
     data = tuple(np.random.default_rng(0).standard_normal((2, 16, width), np.float32))
     if step_size := options.pop("sgld", None):
         options["sampler"] = sj.samplers.sgld(step_size)
-    settings: Any = {"num_chains": 1, "num_steps": 3, "batch_size": 8, "progress": False} | options
+        options["baseline"] = "start"
+    settings: Any = {"num_chains": 1, "num_steps": 3, "batch_size": 8, "localization": 1.0}
+    settings |= {"progress": False} | options
     sj.estimate_llc(jax.random.key(0), squared_error, weights, data, **settings)
     return {"weight_bytes": sum(w.nbytes for w in weights), "peak_bytes": peak_bytes()}
 

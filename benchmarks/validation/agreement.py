@@ -28,6 +28,7 @@ def ours(seed: int) -> Results:
         sampler=sj.samplers.sgld(STEP_SIZE),
         nbeta=NBETA,
         localization=LOCALIZATION,
+        baseline="start",
         num_chains=CASE.num_chains,
         num_steps=CASE.num_steps,
         burn_in=BURN_IN,

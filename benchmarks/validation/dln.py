@@ -1,4 +1,4 @@
-"""Samplers on deep linear networks under the paper's protocol. Finished teachers are skipped."""
+"""Samplers on deep linear networks. Finished teachers are skipped."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from simplicity_jax._src.dln.teachers import CLASSES, squared_error
 
 SMALL = ("1k", "10k")
 CERTIFIED = ("deepest", "smooth")
-COMPARED = 5  # teachers in each row but the default's on certified teachers
+COMPARED = 5  # teachers in each row
 UNCERTIFIED_SWEEPS = 400
 RMSPROP_STEPS = (3e-8, 3e-7, 3e-6)
 DEFAULT_RUNS = (250, 500, 1000)
@@ -50,9 +50,9 @@ def labelled(rows: list[Row], teachers: str, sampler: str = "default") -> Result
 
 def certified(store: Store, seed: int) -> Results:
     groups = []
-    for name, family in itertools.product((*SMALL, "100k"), CERTIFIED):
-        first = Trial(name, family, seed, num_steps=None if name in SMALL else 2000)
-        found = teachers(store, "certified", first, 20 if name in SMALL else 5)
+    for name, family in itertools.product(SMALL, CERTIFIED):
+        first = Trial(name, family, seed, protocol="equilibrium")
+        found = teachers(store, "certified", first, COMPARED)
         groups.append(labelled(found, family))
     return {"groups": groups}
 

@@ -58,7 +58,7 @@ def ours(seed: int) -> Results:
     model, tokens = sj.lm.load(MODELS[0]), tokens_of(MODELS[0], SEQUENCES, LENGTH)
     options: Any = {"nbeta": NBETA, "localization": LOCALIZATION, "batch_size": BATCH_SIZE}
     options |= {"sampler": sj.samplers.sgld(STEP_SIZE, noise="rademacher"), "progress": False}
-    options |= {"num_chains": CHAINS, "num_steps": STEPS, "burn_in": BURN_IN}
+    options |= {"num_chains": CHAINS, "num_steps": STEPS, "burn_in": BURN_IN, "baseline": "start"}
 
     def loss_fn(model: Any, batch: Any) -> Any:
         jax.debug.callback(lambda: ticks.append(time.perf_counter()))

@@ -16,7 +16,7 @@ from simplicity_jax._src.dln.suite import Trial
 
 
 def linear(seed: int, options: dict[str, Any]) -> Results:
-    trial = Trial("1k", "smooth", seed, num_steps=4000)
+    trial = Trial("1k", "smooth", seed, num_steps=4000, protocol="equilibrium")
     teacher = trial.teacher()
     problem = f"linear network, theory {float(teacher.theory):g}"
     return brief(trial.estimate(teacher, progress=False, **options)) | {"problem": problem}

@@ -12,7 +12,7 @@ import simplicity_jax as sj
 from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
-from benchmarks.common.tables import Table, brief, number, show
+from benchmarks.common.tables import Table, judged, number, show
 from benchmarks.common.trained import NETWORKS, Trained, train
 
 GAMMAS = (1.0, 10.0, 100.0, 1e3, 1e4, 1e5)
@@ -28,9 +28,8 @@ def _weights(variables: Any) -> Any:
 
 
 def described(result: sj.LLCResult) -> Row:
-    return brief(result) | {
-        "regime": sj.Regime(int(result.regime)).name,  # type: ignore[arg-type]
-        "slope": float(result.diagnostics.temperature_slope),
+    return judged(result) | {
+        "prior_ratio": float(result.diagnostics.prior_ratio),
         "share": float(result.diagnostics.loss_share),
         "accuracy": float(np.mean(result.observables["accuracy"])),
     }
@@ -65,19 +64,19 @@ def calibrated(network: Trained, key: Any) -> Row:
     # Where gamma dominates, the quadratic value is the Hessian's trace in these units.
     dominant: Any = {"localization": sj.relative(1e6 * found.gamma), "nbeta": found.nbeta}
     trace = sj.quadratic_llc(key, *problem, num_steps=2, num_probes=64, **dominant).llc
-    ordinary = found.trials["gradient_evaluations"].max()
+    ordinary = result.gradient_evaluations.sum() * 4000 / found.num_steps
     return described(result) | {
         "gamma": found.gamma,
         "range": found.local_range,
         "num_steps": found.num_steps,
-        "cost": found.trials["gradient_evaluations"].sum() / ordinary,
+        "cost": float(found.trials["gradient_evaluations"].sum() / ordinary),
         "trace_formula": 1e6 * float(trace),
     }
 
 
 def tables(results: Results) -> dict[str, Table]:
     def regime(name: str, row: Row) -> list[str]:
-        slopes = (f"{number(row[field]):.2f}" for field in ("slope", "second_slope"))
+        slopes = (f"{number(row[field]):.2f}" for field in ("prior_ratio", "second_slope"))
         others = (f"{number(row[field]):.2f}" for field in ("distance", "share", "accuracy"))
         verdict = "" if row["verdict"] == row["regime"] else row["verdict"]
         return [name, f"{row['gamma']:,.0f}", show(row), *slopes, *others, row["regime"], verdict]
@@ -95,7 +94,7 @@ def tables(results: Results) -> dict[str, Table]:
             f"{row['trace_formula']:.3g}",
         ]
 
-    first = ["Network", "gamma", "LLC", "Slope", "From a second run", "Relative distance"]
+    first = ["Network", "gamma", "LLC", "Prior ratio", "Slope in nbeta", "Relative distance"]
     first += ["Loss share", "Accuracy", "Regime", "Second verdict, if other"]
     second = ["Network", "Relative gamma", "LOCAL for all five", "Steps", "Cost, in estimates"]
     second += ["LLC", "Regime", "Accuracy", "nbeta tr(H) / 2 gamma"]

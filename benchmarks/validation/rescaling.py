@@ -48,6 +48,7 @@ def estimate(slope: float, name: str, scale: float, step_size: float, seed: int)
         [layers[0] * scale, layers[1] / scale],
         (x, network(slope, layers, x)),
         nbeta=NBETA,
+        localization=1.0,
         sampler=SAMPLERS[name](*([] if name in SELF_TUNING else [step_size])),
         num_steps=600 if name == "nuts" else 10_000,
         progress=False,

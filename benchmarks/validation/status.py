@@ -44,6 +44,7 @@ def compiled(sampler: str, loss_fn: Any) -> Any:
             params,
             data,
             nbeta=nbeta,
+            localization=1.0,
             sampler=SAMPLERS[sampler](step_size),
             num_steps=NUM_STEPS,
             batch_size=32 if loss_fn is exact.squared_error else 1,
@@ -70,7 +71,7 @@ def runs(name: str, sampler: str, step_sizes: np.ndarray, key: Any) -> list[dict
             "stderr": float(stderr / problem.llc),
             "status": sj.Status(int(status)).name,
             "exact": float(problem.llc),
-            "diagnostics": {field: float(x[i].mean()) for field, x in vars(evidence).items()},
+            "diagnostics": {field: float(x[i].mean()) for field, x in evidence.by_name().items()},
         }
         for i, (size, llc, stderr, status) in enumerate(zip(step_sizes, *found, strict=True))
     ]

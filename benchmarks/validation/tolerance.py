@@ -25,7 +25,7 @@ KEYS, CEILING = 100, 64_000
 def measure(problem: Exact, tolerance: float, seed: int) -> Results:
     def runs(stream: int, **options: Any) -> list[list[float]]:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), stream), KEYS)
-        options |= {"nbeta": problem.nbeta, "progress": False}
+        options |= {"nbeta": problem.nbeta, "localization": 1.0, "progress": False}
         found = (sj.estimate_llc(key, *problem[:3], **options) for key in keys)
         return [[float(r.llc), float(r.stderr), bool(r.ok), r.settings["num_steps"]] for r in found]
 
