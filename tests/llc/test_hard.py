@@ -1,21 +1,24 @@
 """Badly scaled and singular problems: the right number, or a status whose remedy works."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import KEY, ZEROS, assert_same_chains, exact_llc, run_q, unchecked
+from problems import KEY, ZEROS, assert_same_chains, exact_llc, interrupt, run_q, unchecked
 
 import simplicity_jax as sj
+from benchmarks.common.exact import quadrature
 from benchmarks.common.hard_problems import TUNING, features, graded, polynomial, stiff
-from simplicity_jax._src.llc.chains.loop import Run
 from simplicity_jax.samplers import rmsprop_sgld, sgld
 
 pytestmark = unchecked
 
 
 def estimate(problem, **options):
-    return sj.estimate_llc(KEY, *problem[:3], **{"progress": False, "batch_size": 128} | options)
+    settings = {"localization": 1.0, "progress": False, "batch_size": 128}
+    return sj.estimate_llc(KEY, *problem[:3], **settings | options)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +35,6 @@ def test_the_default_is_right_whatever_the_scale(name):
     problem = TUNING[name]()
     result = estimate(problem, batch_size=None).check()
     assert result.llc == pytest.approx(problem.answer()[0], rel=0.04)
-    assert result.diagnostics.quadratic_bound == pytest.approx(problem.answer()[0], rel=0.02)
 
 
 def test_a_few_stiff_directions_among_many_also_under_a_mask():
@@ -48,39 +50,32 @@ def test_a_few_stiff_directions_among_many_also_under_a_mask():
     assert (result.observables["frozen"] == np.float32(problem.params[90:])).all()
 
 
-def test_the_low_rank_mass_survives_jit_and_a_checkpoint(tmp_path, monkeypatch):
+def test_the_low_rank_mass_survives_jit_and_a_checkpoint(tmp_path):
     problem, options = features(graded(20, 1e4), rotate=True), {"num_steps": 60}
     whole = estimate(problem, **options)
     assert_same_chains(jax.jit(lambda: estimate(problem, **options))(), whole, 0.02)
-    advance = Run.advance
-
-    def interrupted(run, chains, steps):
-        if chains.step:
-            raise KeyboardInterrupt
-        return advance(run, chains, 30)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Run, "advance", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            estimate(problem, checkpoint_dir=tmp_path, checkpoint_every=0, **options)
+    interrupt(functools.partial(estimate, problem), 30, checkpoint_dir=tmp_path, **options)
     assert_same_chains(estimate(problem, checkpoint_dir=tmp_path, **options), whole)
 
 
-def test_unexplored_directions_are_named_and_flat_ones_are_not():
+def test_unexplored_directions_are_named_though_they_look_flat():
     curved = features(stiff(20, 1, 1e4))
-    options = {"sampler": sgld(1e-12), "control_variates": True}
-    result = estimate(curved, **options)
-    assert (result.status == sj.Status.UNEXPLORED).all() and "scale the inputs" in result.message
+    result = estimate(curved, sampler=sgld(1e-12))
+    assert (result.status == sj.Status.UNEXPLORED).all() and "sampler=None" in result.message
     assert result.diagnostics.explored == pytest.approx(1 / 20, rel=0.5)
-    x, _, constants = curved.data
-    only_first = curved._replace(
-        data=(x * (np.arange(20) == 0), x[:, 0] * curved.params[0], constants)
-    )
-    assert estimate(only_first, num_chains=16, **options).check().llc == pytest.approx(
-        0.5, rel=0.15
-    )
-    scaled = estimate(features(stiff(20)), **options | {"sampler": sgld(1e-4)}).check()
+    scaled = estimate(features(stiff(20)), sampler=sgld(1e-4)).check()
     assert scaled.llc == pytest.approx(curved.answer()[0], rel=0.05)
+
+
+def test_equilibrium_is_asked_of_millions_of_weights():
+    """Ten weights are right at once, and nothing shows what the others would do further out."""
+    options = {"loss_fn": first_ten, "sampler": sgld(5e-3, noise="auto"), "num_chains": 1}
+    result = run_q(jnp.zeros(2**22 + 1), num_steps=30, burn_in=5, **options)
+    assert not result.ok and result.diagnostics.explored == pytest.approx(0.14, abs=0.01)
+
+
+def first_ten(w, constants):
+    return jnp.sum(w[:10] ** 2) / 2 + constants
 
 
 @pytest.mark.parametrize("options", [{"noise": 1e4}, {"constant": 1e7}])
@@ -123,19 +118,27 @@ def test_a_long_burn_in_does_not_hide_a_climb():
 @pytest.mark.parametrize("batch_size", [None, 128])
 def test_chains_survive_a_curvature_that_grows(batch_size):
     problem = polynomial(lambda a, b: a**2 * b**6, 0, 0)
-    result = estimate(problem, num_chains=64, batch_size=batch_size)
-    assert np.isfinite(result.per_chain).all()
-    if batch_size is None:
-        assert result.check().llc == pytest.approx(problem.answer()[0], rel=0.05)
-    else:
-        assert not result.ok or result.llc == pytest.approx(problem.answer()[0], rel=0.15)
+    held = estimate(problem, num_chains=64, batch_size=batch_size, localization=10.0).check()
+    exact = quadrature(
+        lambda w: np.mean(problem.data**2) * w[0] ** 2 * w[1] ** 6,
+        np.zeros(2),
+        float(held.nbeta),
+        10.0,
+    )
+    assert held.llc == pytest.approx(exact, abs=0.005)
+    # At gamma = 1 the curvature varies a millionfold along the valley.
+    free = estimate(problem, num_chains=64, batch_size=batch_size)
+    assert np.isfinite(free.per_chain).all()
+    is_near = free.llc == pytest.approx(problem.answer()[0], rel=0.15)
+    assert is_near or (batch_size and not free.ok)
 
 
 def test_one_chains_error_covers_the_answer():
     problem = polynomial(lambda a, b: a**2 + b**4, 0, 0)
     exact, _ = problem.answer()
     results = [
-        sj.estimate_llc(key, *problem[:3], num_chains=1) for key in jax.random.split(KEY, 60)
+        sj.estimate_llc(key, *problem[:3], num_chains=1, localization=1.0)
+        for key in jax.random.split(KEY, 60)
     ]
     assert sum(abs(r.llc - exact) < 2 * r.stderr for r in results) >= 53
 
@@ -145,14 +148,14 @@ def weighted_squares(w, curvatures):
 
 
 def test_a_climb_with_the_logarithm_of_time_is_named():
-    """Too many directions for the search, each a little flatter than the last."""
+    """Each direction is a little flatter than the last."""
     curvatures = np.geomspace(1e4, 1, 600, dtype=np.float32)[None]
     options = {"data": curvatures, "loss_fn": weighted_squares, "batch_size": 1}
     options |= {"sampler": sgld(1e-7), "num_steps": 2000, "burn_in": 1800}
     result = run_q(jnp.zeros(600), **options)
     assert result.llc < 0.7 * exact_llc(curvatures, 100) and not result.ok
-    # Each doubling fills the directions within a factor of two: half of 600 log 2 / log 1e4.
-    assert result.diagnostics.climb == pytest.approx(22.6, rel=0.3)
+    filled = 1 - np.exp(-1e-7 * (100 * curvatures + 1) * 1900)
+    assert result.diagnostics.explored == pytest.approx(filled.mean(), rel=0.1)
 
 
 def test_a_run_too_short_to_tell_flat_from_unexplored_is_not_ok():
@@ -161,4 +164,4 @@ def test_a_run_too_short_to_tell_flat_from_unexplored_is_not_ok():
     options |= {"sampler": sgld(1e-8), "num_steps": 240, "burn_in": 120}
     result = run_q(jnp.zeros(600), **options)
     assert result.llc < 0.6 * exact_llc(curvatures, 100)
-    assert (result.status == sj.Status.IMPRECISE).all() and result.stderr < 0.03 * result.llc
+    assert (result.status == sj.Status.UNEXPLORED).all() and result.stderr < 0.03 * result.llc

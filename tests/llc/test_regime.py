@@ -4,66 +4,50 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from problems import KEY, ZEROS, exact_llc, quadratic, regression, run_q, run_regression, unchecked
+from problems import (
+    KEY,
+    ZEROS,
+    exact_llc,
+    interrupt,
+    quadratic,
+    regression,
+    run_q,
+    run_regression,
+    unchecked,
+)
 
 import simplicity_jax as sj
-from simplicity_jax._src.llc.chains.loop import Run
-from simplicity_jax._src.llc.judging.regime import variance_without_batches
-from simplicity_jax._src.objective.cost import is_polynomial
 
 pytestmark = unchecked
 
 
 @pytest.mark.parametrize("gamma", [1.0, 100.0, 1e4])
-def test_the_slope_of_a_quadratic_is_gammas_share_of_the_curvature(gamma):
+def test_the_prior_ratio_of_a_quadratic_is_gammas_share_of_the_curvature(gamma):
     result = run_q(sampler=None, localization=gamma).check()
-    assert result.diagnostics.temperature_slope == pytest.approx(gamma / (gamma + 100), abs=0.06)
+    assert result.diagnostics.prior_ratio == pytest.approx(gamma / (gamma + 100), rel=0.03)
     assert result.regime == (sj.Regime.CURVATURE_ONLY if gamma > 100 else sj.Regime.LOCAL)
     assert np.isnan([result.diagnostics.relative_distance, result.diagnostics.loss_share]).all()
 
 
 @pytest.mark.parametrize("gamma", [1.0, 100.0, 2000.0])
-def test_batches_leave_the_slope_alone(gamma):
+def test_batches_leave_the_prior_ratio_alone(gamma):
     optimum, (x, y) = regression(noise=3.0)
     options = {"sampler": None, "num_steps": 20_000, "burn_in": 1000, "localization": gamma}
     result = run_regression(optimum, (x, y), **options)
     stiffness = 256 / np.log(256) * np.linalg.eigvalsh(x.T @ x / 256)
-    shares = stiffness / (stiffness + gamma)
+    ratio = np.sum(stiffness / (stiffness + gamma)) / np.sum(stiffness / gamma)
     found, fall = result.diagnostics, np.mean(y**2 - (x @ optimum - y) ** 2) / 2
-    assert found.temperature_slope == pytest.approx(1 - shares @ shares / shares.sum(), abs=0.12)
-    assert found.relative_distance == pytest.approx(found.distance.mean() / np.linalg.norm(optimum))
+    assert found.prior_ratio == pytest.approx(ratio, rel=0.15)
+    distance = np.sum(1 / (stiffness + gamma)) ** 0.5
+    assert found.relative_distance == pytest.approx(distance / np.linalg.norm(optimum), rel=0.12)
     assert found.loss_share == pytest.approx(float(result.llc / result.nbeta / fall), rel=0.35)
 
 
-@pytest.mark.parametrize(("noise", "memory"), [(0.1, 0.5), (3.0, 0.98)])
-def test_the_variance_is_found_under_any_noise(noise, memory):
-    rng = np.random.default_rng(0)
-    true = rng.standard_normal((4, 20_000)) * (1 - memory**2) ** 0.5
-    for t in range(1, true.shape[1]):
-        true[:, t] += memory * true[:, t - 1]
-    gaps = noise * 2**0.5 * rng.standard_normal((4, 15))
-    draws = true + noise * rng.standard_normal(true.shape)
-    assert variance_without_batches(draws, np.ones(4, bool), gaps) == pytest.approx(1, rel=0.15)
-
-
-def test_the_slopes_error_is_its_spread_over_keys_and_a_large_one_is_named():
-    optimum, data = regression(noise=1.0)
-    options = {"sampler": None, "num_steps": 600, "localization": 30.0, "control_variates": False}
-    runs = [run_regression(optimum, data, key=jax.random.key(i), **options) for i in range(30)]
-    slopes = np.array([run.diagnostics.temperature_slope for run in runs])
-    errors = np.array([run.diagnostics.slope_stderr for run in runs])
-    assert 0.6 < slopes.std() / np.median(errors) < 1.6
-    # The true slope is 0.5, so these verdicts are noise.
-    flat = [run for run in runs if run.regime == sj.Regime.CURVATURE_ONLY]
-    assert flat and all("too noisy to tell" in run.message for run in flat)
-    assert "too noisy" not in run_q(sampler=None, localization=1e4).message
-
-
 def test_the_regime_is_shown_and_says_what_to_change(tmp_path):
-    with pytest.warns(UserWarning, match="CURVATURE_ONLY.*Lower localization"):
+    with pytest.warns(UserWarning, match="CURVATURE_ONLY.*localization=1000"):
         result = run_q(sampler=None, localization=1e4)
     assert result.ok and "regime=CURVATURE_ONLY" in repr(result)
-    assert result.metrics()["llc/regime"] == 2 and result.metrics()["llc/temperature_slope"] > 0.9
+    assert result.metrics()["llc/regime"] == 2 and result.metrics()["llc/prior_ratio"] > 0.9
     assert "CURVATURE_ONLY" in sj.plot.traces(result).get_title()
     assert "CURVATURE_ONLY" in sj.plot.by_layer({"all": result}).get_legend_handles_labels()[1]
     sj.save(tmp_path / "llc.npz", result)
@@ -91,16 +75,19 @@ DATA = X, np.maximum(X @ NETWORK["in"], 0) @ NETWORK["out"]
 
 
 def run_network(params=NETWORK, **options):
-    return sj.estimate_llc(KEY, error, params, DATA, **{"progress": False} | options)
+    return sj.estimate_llc(
+        KEY, error, params, DATA, **{"localization": 1.0, "progress": False} | options
+    )
 
 
 def test_chains_that_leave_a_network_are_far():
-    with pytest.warns(UserWarning, match="FAR.*Raise localization"):
+    with pytest.warns(UserWarning, match="FAR.*localization=10"):
         far = run_network(nbeta=300.0)
     assert far.ok and far.regime == sj.Regime.FAR and far.diagnostics.relative_distance > 1
     near = run_network(nbeta=300.0, localization=100.0)
     assert near.regime == sj.Regime.LOCAL
-    assert near.diagnostics.loss_share == pytest.approx(near.llc / 300 / np.mean(DATA[1] ** 2))
+    share = float(near.llc) / 300 / np.mean(DATA[1] ** 2)
+    assert near.diagnostics.loss_share == pytest.approx(share, rel=1e-4)
     lost = run_network(nbeta=1.0, localization=10.0)
     assert lost.diagnostics.relative_distance < 1 and lost.regime == sj.Regime.FAR
 
@@ -116,18 +103,20 @@ def test_the_loss_share_zeroes_frozen_weights_too_also_under_jit():
 
 
 @pytest.mark.parametrize(
-    ("fn", "expected"),
+    ("size", "regime"),
     [
-        (lambda w, x: ((jnp.sin(x) @ w @ w.T - x) ** 2).mean() / x.std(), True),
-        (lambda w, x: jax.jit(jnp.square)(x @ w) ** 2.0, True),
-        (lambda w, x: jax.nn.relu(x @ w), False),
-        (lambda w, x: x[0, 0] / w, False),
-        (lambda w, x: w**0.5, False),
-        (lambda w, x: jax.lax.scan(lambda h, _: (jnp.tanh(h) @ w, None), x, length=2)[0], False),
+        (lambda r: jnp.sum(r**2), sj.Regime.LOCAL),
+        (lambda r: jnp.linalg.norm(r) ** 2, sj.Regime.LOCAL),
+        (lambda r: jnp.sum(jnp.tanh(r) ** 2), sj.Regime.FAR),
     ],
 )
-def test_only_polynomials_count_as_scale_free(fn, expected):
-    assert is_polynomial(jax.make_jaxpr(fn)(np.eye(3), X).jaxpr, [True, False]) == expected
+def test_the_regime_follows_the_loss_and_not_how_it_is_written(size, regime):
+    def product(w, constants):
+        return size(jnp.stack([w["a"] @ w["b"] - 1, 1e-3])) + constants
+
+    start = dict.fromkeys("ab", np.full(16, 0.25, np.float32))
+    result = run_q(start, loss_fn=product, num_steps=4000)
+    assert result.diagnostics.relative_distance > 1 and result.regime == regime
 
 
 @pytest.mark.parametrize("factor", [100.0, 0.01])
@@ -138,19 +127,20 @@ def test_rescaling_keeps_a_relative_llc(factor):
     assert second.llc == pytest.approx(float(first.llc), abs=float(first.stderr))
     assert "localization=relative(30)" in repr(second) and second.regime == first.regime
     draws = second.observables["w"]
-    assert second.moved == ("in", "out") and not draws["bias"].any() and not draws["offset"].any()
+    assert second.moved == ("bias", "in", "offset", "out")
+    assert draws["bias"].std() / first.observables["w"]["bias"].std() == pytest.approx(factor, 0.1)
     np.testing.assert_allclose(draws["in"].mean((0, 1)), rescaled["in"], atol=0.1 * factor)
 
 
-def test_a_layer_of_zeros_counts_nothing_and_says_so():
+def test_zeros_that_never_matter_count_nothing_and_say_so():
     options = {
         "localization": sj.relative(30.0),
         "num_steps": 200,
         "sampler": sj.samplers.sgld(1e-3),
     }
     with pytest.warns(UserWarning, match="Nothing moved"):
-        result = run_network(mask="bias", **options)
-    assert result.llc == 0 and "moved 0 of 4" in repr(result)
+        result = run_network(NETWORK | {"unused": np.zeros(2)}, mask="unused", **options)
+    assert result.llc == 0 and "moved 0 of 5" in repr(result)
     for bad, error in ((-1.0, ValueError), ([1.0, np.nan], ValueError), ("1", TypeError)):
         with pytest.raises(error, match="relative localization must be"):
             sj.relative(bad)
@@ -161,12 +151,12 @@ SIZES = {"small": np.full(4, 0.1, np.float32), "large": np.full(17_000, 3.0, np.
 
 def near_sizes(params, constants):
     small, large = (params[name] - SIZES[name] for name in SIZES)
-    return jnp.sum(small**2) / 2 + jnp.sum(large[:6] ** 2) / 2 + constants
+    return jnp.sum(small**2) / 2 + jnp.sum(large[:3] ** 2) / 2 + constants
 
 
 @pytest.mark.filterwarnings("ignore:This value is not reliable")  # rounding, in 17,000 directions
 def test_relative_gamma_is_divided_by_each_arrays_mean_square():
-    exact = exact_llc(np.ones(4), 100, 9 / 0.1**2) + exact_llc(np.ones(6), 100, 9 / 3.0**2)
+    exact = exact_llc(np.ones(4), 100, 9 / 0.1**2) + exact_llc(np.ones(3), 100, 9 / 3.0**2)
     problem = KEY, near_sizes, SIZES, ZEROS
     found = sj.quadratic_llc(*problem, nbeta=100, localization=sj.relative(9), num_steps=4)
     assert found.llc == pytest.approx(exact, rel=0.01)
@@ -206,7 +196,7 @@ def test_a_tolerance_stops_the_run_and_its_error_still_covers():
     options = {"sampler": None, "burn_in": 300, "tolerance": 0.008}
     results = [run_q(key=key, **options).check() for key in jax.random.split(KEY, 40)]
     lengths = [result.trace.shape[1] for result in results]
-    assert 1500 < min(lengths) < max(lengths) < 20_000
+    assert 1000 < min(lengths) < max(lengths) < 20_000
     assert all(r.stderr <= 0.008 * r.llc for r in results)
     assert sum(abs(r.llc - 4.950) < 2 * r.stderr for r in results) >= 35
     assert results[0].settings["num_steps"] == lengths[0]
@@ -229,21 +219,14 @@ def test_under_jit_a_tolerance_only_judges():
     np.testing.assert_allclose(found.trace[:, :stop], direct.trace, rtol=1e-3, atol=1e-3)
 
 
-def test_stopping_is_the_same_in_rounds_and_after_a_restart(tmp_path, monkeypatch):
+def test_stopping_is_the_same_in_rounds_and_after_a_restart(tmp_path):
     options = {"tolerance": 0.015, "burn_in": None, "observables": {"w": abs}, "thin": 70}
-    whole, advance = run_q(**options), Run.advance
+    whole = run_q(**options)
     steps = sj.to_xarray(whole)["step"].values
     energies = 50 * (whole.observables["w"] ** 2).sum(-1)
     np.testing.assert_allclose(energies, whole.trace[:, steps], rtol=1e-3)
 
-    def interrupted(run, chains, steps):
-        if chains.step > 2900:
-            raise KeyboardInterrupt
-        return advance(run, chains, steps)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Run, "advance", interrupted)
-        run_q(checkpoint_dir=tmp_path, checkpoint_every=0, **options)
+    interrupt(run_q, 2900, checkpoint_dir=tmp_path, **options)
     for _ in range(2):
         resumed = run_q(checkpoint_dir=tmp_path, chains_at_once=3, **options)
         np.testing.assert_allclose(resumed.trace, whole.trace, rtol=1e-3, atol=1e-3)

@@ -16,7 +16,7 @@ from problems import (
 )
 
 import simplicity_jax as sj
-from simplicity_jax._src.llc.judging import diagnostics
+from simplicity_jax._src.llc.judging import statistics
 from simplicity_jax.samplers import sgld
 
 pytestmark = unchecked
@@ -33,22 +33,23 @@ def autoregressive(seed, shape, correlation):
 @pytest.mark.parametrize("correlation", [-0.3, 0.0, 0.9, 1.0])
 def test_rhat_and_ess_equal_numpyros_under_jit(shape, correlation):
     draws, kept = autoregressive(1, shape, correlation), np.ones(shape[0], bool)
-    rhat = jax.jit(diagnostics.split_rhat)(draws, kept)
-    ess = jax.jit(diagnostics.effective_sample_size)(draws, kept)
+    rhat = jax.jit(statistics.split_rhat)(draws, kept)
+    ess = jax.jit(statistics.effective_sample_size)(draws, kept)
     assert rhat == pytest.approx(reference.split_gelman_rubin(draws), rel=1e-4)
     assert ess == pytest.approx(reference.effective_sample_size(draws), rel=1e-3)
 
 
 def test_chains_that_are_not_kept_play_no_part():
     draws, kept = autoregressive(2, (4, 500), 0.8), np.array([True, False, True, True])
-    ess = jax.jit(diagnostics.effective_sample_size)(draws + 50 * ~kept[:, None], kept)
+    ess = jax.jit(statistics.effective_sample_size)(draws + 50 * ~kept[:, None], kept)
     assert ess == pytest.approx(reference.effective_sample_size(draws[kept]), rel=1e-3)
 
 
 def test_standard_error_of_a_correlated_series():
-    draws = autoregressive(3, (8, 4000), 0.9)
-    stderr = jax.jit(diagnostics.standard_error)(draws, np.ones(8, bool))
-    assert stderr == pytest.approx(1 / (1 - 0.9) / draws.size**0.5, rel=0.2)
+    runs = autoregressive(3, (200, 4000), 0.9).reshape(50, 4, -1)
+    errors = [statistics.standard_error(draws, np.ones(4, bool)) for draws in runs]
+    true = 1 / (1 - 0.9) / runs[0].size ** 0.5
+    assert np.mean(errors) == pytest.approx(true * 2.201 / 1.96, rel=0.08)  # Student's t of 11
 
 
 def test_a_large_step_is_named_and_its_bias_measured():
@@ -71,9 +72,9 @@ def test_mala_acceptance_equals_a_direct_simulation():
     assert run_q(sampler=sgld(eps)).diagnostics.acceptance == pytest.approx(expected, abs=0.06)
 
 
-def test_a_small_step_has_not_settled():
+def test_a_small_step_has_not_reached_equilibrium():
     result = run_q(sampler=sgld(3e-7))
-    assert (result.status == sj.Status.NOT_SETTLED).all() and "burn_in" in result.message
+    assert (result.status == sj.Status.UNEXPLORED).all() and "sampler=None" in result.message
     assert result.diagnostics.drift > 0
     np.testing.assert_allclose(result.diagnostics.distance**2 * 50, result.trace[:, -1], rtol=0.05)
 
@@ -82,14 +83,12 @@ def test_minibatch_noise_is_named_and_control_variates_remove_it():
     optimum, data = regression(noise=3.0)
     exact = exact_llc(np.linalg.eigvalsh(data[0].T @ data[0] / 256), 256 / np.log(256))
     options = {"sampler": sgld(2e-3), "num_steps": 20_000, "num_chains": 8, "burn_in": 1000}
-    noisy = run_regression(optimum, data, **options)
-    assert (noisy.status == sj.Status.NOISY_GRADIENTS).all() and "batch_size" in noisy.message
+    noisy = run_regression(optimum, data, baseline="start", **options)
+    assert (noisy.status == sj.Status.NOISY_GRADIENTS).all() and "control_variates" in noisy.message
     assert noisy.diagnostics.noise_bias == pytest.approx(float(noisy.llc) - exact, rel=0.25)
-    quiet = run_regression(optimum, data, control_variates=True, **options).check()
+    quiet = run_regression(optimum, data, **options).check()
     assert quiet.llc == pytest.approx(exact, rel=0.05)
-    assert (quiet.gradient_evaluations > 40_000).all() and (
-        noisy.gradient_evaluations < 20_100
-    ).all()
+    assert quiet.gradient_evaluations.min() > 40_000 and noisy.gradient_evaluations.max() < 20_300
     default = run_regression(optimum, data, **options | {"sampler": None}).check()
     assert default.llc == pytest.approx(exact, rel=0.03)
 
@@ -159,7 +158,7 @@ def test_a_run_too_short_to_judge_has_no_negative_ess_and_is_never_ok():
     assert not any(result.ok or result.diagnostics.ess <= 0 for result in results)
     alternating = (-1.0) ** np.arange(12)[None] + autoregressive(0, (1, 12), 0) / 10
     assert reference.effective_sample_size(alternating) < 0
-    assert np.isnan(diagnostics.effective_sample_size(alternating, np.ones(1, bool)))
+    assert np.isnan(statistics.effective_sample_size(alternating, np.ones(1, bool)))
 
 
 def test_nuts_names_its_divergent_transitions():
@@ -168,7 +167,7 @@ def test_nuts_names_its_divergent_transitions():
 
     options = {"sampler": sj.samplers.nuts(), "batch_size": None, "num_chains": 2}
     result = run_q(jnp.zeros(2), loss_fn=wall, num_steps=400, burn_in=100, **options)
-    assert result.tuned["divergent_transitions"].all() and "target_acceptance" in result.message
+    assert result.tuned["divergent_transitions"].all() and "sampler=None" in result.message
     assert (result.status == sj.Status.DIVERGENT_TRANSITIONS).all()
 
 

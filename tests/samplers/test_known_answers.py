@@ -9,6 +9,7 @@ from problems import KEY, ZEROS, compilations, exact_llc, quadratic, run_q, unch
 
 import simplicity_jax as sj
 from benchmarks.common.exact import quadrature
+from simplicity_jax._src.samplers.noise import draw_noise
 from simplicity_jax.samplers import adaptive, nuts, rmsprop_sgld, sgld, sgnht, underdamped
 
 
@@ -63,17 +64,20 @@ def test_every_sampler_has_the_right_temperature(name, localization, expected):
 
 
 @pytest.mark.parametrize("name", ["sgld", "default", "underdamped", "sgnht"])
-def test_a_point_that_is_no_minimum_is_not_ok(name):
+def test_a_point_that_is_no_minimum_is_right_from_the_mode_and_not_ok_from_the_start(name):
+    from_mode = run_q(jnp.ones(10), **SAMPLERS.get(name, {})).check()
+    assert from_mode.llc == pytest.approx(5.079 if name == "sgld" else 4.950, rel=0.02)
     with pytest.warns(RuntimeWarning, match="not a minimum"):
-        result = run_q(jnp.ones(10), **SAMPLERS.get(name, {}))
+        result = run_q(jnp.ones(10), baseline="start", **SAMPLERS.get(name, {}))
+    assert result.llc == result.raw_llc == pytest.approx(float(from_mode.raw_llc), abs=0.2)
     assert not result.ok and (result.status == sj.Status.NOT_A_MINIMUM).all()
-    with pytest.raises(RuntimeError, match="Train for longer"):
+    with pytest.raises(RuntimeError, match="baseline='mode'"):
         result.check()
 
 
 def test_a_slope_that_leaves_the_estimate_positive_is_still_found():
     with pytest.warns(RuntimeWarning, match="not a minimum"):
-        result = run_q(jnp.full(10, 0.07))
+        result = run_q(jnp.full(10, 0.07), baseline="start")
     assert result.llc > 2
     assert result.diagnostics.descent == pytest.approx(100 * 10 * 0.07**2 / 2, rel=0.25)
 
@@ -109,7 +113,7 @@ def test_bfloat16_weights_far_from_zero_keep_their_updates():
 
 
 def test_diverged_chains_give_no_number():
-    with pytest.warns(RuntimeWarning, match="Lower the sampler's step_size"):
+    with pytest.warns(RuntimeWarning, match="DIVERGED.*Pass sampler=None"):
         result = run_q(sampler=sgld(0.05))
     assert (result.status == sj.Status.DIVERGED).all() and not result.ok
     assert np.isnan(result.llc) and np.isnan(result.per_chain).all()
@@ -234,7 +238,7 @@ def test_volume_scaling_refuses_many_weights_and_flags_a_slope():
     with pytest.raises(ValueError, match="at most 16 weights"):
         sj.volume_llc(KEY, quadratic, jnp.zeros(17), ZEROS)
     assert not sj.volume_llc(
-        KEY, polynomial, np.float32([0.5, 0]), np.eye(5)[None, 3], num_particles=1024
+        KEY, polynomial, np.float32([0.5, 0]), np.eye(5)[None, 3], baseline="start"
     ).ok
 
 
@@ -245,5 +249,13 @@ def test_the_thermostat_reads_only_the_weights_that_move():
 
     tilts = np.random.default_rng(0).standard_normal((4096, 10), np.float32) * 0.4
     options = {"data": tilts - tilts.mean(0), "loss_fn": noisy, "sampler": sgnht(1e-3)}
+    options["control_variates"] = False
     masked = run_q(jnp.zeros(200), mask=np.arange(200) < 10, num_steps=6000, **options)
     assert masked.llc == pytest.approx(4.95, rel=0.1) and masked.tuned["friction"].mean() > 0.15
+
+
+@pytest.mark.parametrize("moving", [4, 1024])
+def test_only_the_weights_that_move_decide_the_automatic_noise(moving):
+    key, like = KEY, {"w": jnp.zeros(2000)}
+    noise = jax.jit(lambda count: draw_noise(key, like, "auto", count))(moving)["w"]
+    assert (abs(noise) == 1).all() == (moving == 1024) and noise.var() == pytest.approx(1, rel=0.1)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
 # Keys cross between compiled programs as plain words, which are quicker to pass.
-KeyWords = UInt32[Array, "... 2"]
+KeyWords = UInt32[Array | np.ndarray, "... 2"]
 
 
 def check_key(key: object) -> PRNGKeyArray:
@@ -32,4 +32,4 @@ def derive_keys(key: PRNGKeyArray) -> tuple[KeyWords, KeyWords]:
 
 
 def as_key(words: KeyWords) -> PRNGKeyArray:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")

@@ -164,7 +164,7 @@ def stiffness(arrays: Arrays | list[np.ndarray]) -> Arrays:
     if isinstance(arrays, list) or not (old := _under("reference.stiffness.", arrays)):
         return {}
     found = {"['curvatures']": old["curvatures"], "['rest']": old["rest"]}
-    found["['used']"] = old["curvatures"].any()
+    found["['used']"] = np.asarray(old["curvatures"].any())
     for name, x in _under("directions", old).items():
         found[f"['directions']{name}"] = np.moveaxis(x, -1, 0)
     return {f"target['stiffness']{name}": x for name, x in found.items()}

@@ -45,8 +45,8 @@ def read_schedule(options: Mapping[str, Any], watched: Observables) -> Schedule:
     num_chains, num_steps, burn_in, thin, tolerance = map(options.get, names)
     num_steps = check_count("num_steps", num_steps)
     check_size(28, num_steps=num_steps)
-    check_size(20, num_chains=check_count("num_chains", num_chains))
-    check_size(30, num_steps=num_steps, num_chains=int(num_chains))
+    check_size(20, num_chains=(num_chains := check_count("num_chains", num_chains)))
+    check_size(30, num_steps=num_steps, num_chains=num_chains)
     if isinstance(tolerance, jax.core.Tracer):
         raise TypeError("tolerance must be a Python number (static under jit).")
     tolerance = tolerance if tolerance is None else check_positive("tolerance", tolerance, below=1)

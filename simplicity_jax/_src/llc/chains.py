@@ -1,5 +1,6 @@
 """What happens to one chain: it starts, steps, adapts and is observed."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from flax import struct
 from jaxtyping import PyTree
 
 from simplicity_jax._src.core.checks import Scalar
-from simplicity_jax._src.core.control import Static, like
+from simplicity_jax._src.core.control import Static, like, when
 from simplicity_jax._src.core.keys import KeyWords
 from simplicity_jax._src.llc.gradients import ADAPT, START, STEP, pair
 from simplicity_jax._src.llc.stages import Ask, Stage, Turn
@@ -52,26 +53,31 @@ class LocalView:
         self.nbeta, self.localization = target.nbeta, target.localization
         self.origin, self.mode, self.stiffness = target.origin, target.anchor, target.stiffness
         self.dimension, self.resolution = objective.model.dimension, objective.resolution
-        self.parts, self.inner = {PACKED: objective.packing.sizes}, target.inner
+        self.parts: Mapping[str, Sequence[int]] = {PACKED: objective.packing.sizes}
+        self.inner = target.inner
         self._grip = None if team.sampler.release == 1 else self._extra_localization()
         self.excess, self.loss_gradient = here.excess, here.gradient
         self.gradient = self._force(position, here)
-        self.second_gradient = self._force(position, others[0]) if others else None
-        self.probed_gradient = None
+        self.second_gradient: Any = self._force(position, others[0]) if others else None
+        self.probed_gradient: Any = None
 
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
         if batch not in ((0, 1) if self._turn.is_between_steps else (0,)):
             raise ValueError("batch must be 0 in a sampler's init and step, and 0 or 1 in adapt.")
-        target, examples = self._target, self._turn.draw[1 + batch]
+        target, examples = (
+            self._target,
+            self._turn.draw.second_batch if batch else self._turn.draw.batch,
+        )
         answer = Answer(*target.objective.gradient(position, examples))
         corrected = target.slope is not None and target.corrected.is_on
         self.spent += 1 + corrected
-        if corrected is not False:
+
+        def correct() -> Weights:
             there = Answer(*target.objective.gradient(target.anchor, examples))
-            gradient = pair(
-                (target, None), answer.losses, examples, (position, answer.gradient, there)
-            )[2]
-            answer = answer._replace(gradient=gradient)
+            moved = position, answer.gradient, there
+            return pair((target, None), answer.losses, examples, moved)[2]  # type: ignore[no-any-return]
+
+        answer = answer._replace(gradient=when(corrected, correct, lambda: answer.gradient))
         return self._force(position, answer)
 
     def offset(self, position: Weights, start: Weights) -> Weights:
@@ -144,7 +150,7 @@ def _report(turn: Turn, target: Target, team: Team, walker: Walker) -> tuple[Non
 
 
 def of_chains(then: Any, *asks: Ask, **options: Any) -> Stage:
-    return Stage(then, asks, **{"reads": READS, "of_chains": True} | options)
+    return Stage(then, asks, READS, of_chains=True)._replace(**options)
 
 
 HERE, AGAIN = Ask(paired=True), Ask(second_batch=True, paired=True)

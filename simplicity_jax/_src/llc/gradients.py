@@ -36,7 +36,7 @@ class Query(NamedTuple):
 
     position: Weights
     batch: Batch
-    shares: Float[Array, "chain batch"] | None = None  # of each example, if they are not equal
+    shares: Float[Array | np.ndarray, "chain batch"] | None = None  # if examples count unequally
 
 
 def draw(

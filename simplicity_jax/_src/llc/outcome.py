@@ -80,10 +80,10 @@ def _facts(plan: Plan, state: State) -> Facts:
     examples = np.inf if passes.exact else passes.num_batches * plan.objective.data.batch_size
     # A tilt that the control variates share with the mode leaves the estimate alone.
     tilts = (plan.baseline == "mode") ^ target.corrected.is_on
-    given = target.nbeta, *plan.layout.call(_extent, target, mixes_chains=True)
+    nbeta, (dimension, norm) = target.nbeta, plan.layout.call(_extent, target, mixes_chains=True)
     if not plan.traced:
-        survey, given = jax.device_get((survey, given))
-    return Facts(survey, *given, survey.gates["pass"] * tilts * given[0] / examples)
+        survey, nbeta, dimension, norm = jax.device_get((survey, nbeta, dimension, norm))
+    return Facts(survey, nbeta, dimension, norm, survey.gates["pass"] * tilts * nbeta / examples)
 
 
 def _extent(layout: Any, target: Target) -> Any:

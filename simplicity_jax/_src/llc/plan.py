@@ -77,29 +77,23 @@ class Plan:
 
     def start(self, walks: bool = False) -> State:
         """With `walks`, the ladder is walked whatever the localization."""
-        objective, sampler, put = self.objective, self.team.sampler, self.layout.placement.put
-        dtype, asked = jnp.result_type(*objective.origin.values()), self.control_variates
-        is_suited = self.baseline == "mode" or (
-            sampler.prefers_control_variates and self.passes.exact
+        objective, put = self.objective, self.layout.placement.put
+        dtype = jnp.result_type(*objective.origin.values())
+        survey = new_survey(
+            objective.moving, dtype, self._wishes(dtype), {"shape", *["walk"] * walks}
         )
-        wishes = {
-            "may correct": np.bool_(asked is None and is_suited and not objective.data.whole),
-            "must correct": np.bool_(asked and not objective.data.whole),
-            "exact pass": np.bool_(self.passes.exact),
-            "mode": np.bool_(self.baseline == "mode"),
-            "stiffness": np.bool_(sampler.uses_stiffness),
-            "matters from": dtype.type(self.matters_from),
-        }
-        survey = new_survey(objective.moving, dtype, wishes, {"shape", *["walk"] * walks})
         survey.gates["relative"] = _as_array(self.relative, np.dtype(bool))
         is_plain = self.relative is False and self.localization is not None
-        ones = np.ones(len(objective.moving), dtype)
-        numbers = (
-            _as_array(x, dtype)
-            for x in (self.nbeta, 1 if self.localization is None else self.localization)
-        )
-        flags = np.False_, None, None, Switch(np.False_), Switch(np.False_)
-        target = Target(None, *numbers, *flags, None if is_plain else objective.spread(ones))  # type: ignore[arg-type]
+        known: Any = {
+            "nbeta": _as_array(self.nbeta, dtype),
+            "localization": _as_array(1 if self.localization is None else self.localization, dtype),
+            "relative": np.False_,
+            "corrected": Switch(np.False_),
+            "tabled": Switch(np.False_),
+            "units": None if is_plain else objective.spread(np.ones_like(survey.forceless, dtype)),
+        }
+        # The weights are on their devices already, and join the target below.
+        target = Target(**known | dict.fromkeys(("problem", "origin", "anchor")))
         teams = {"team": self.team, "scout team": scouts.TEAM}
         state = {"target": target, "survey": survey, "ladder": ladder.new_ladder(dtype)} | teams
         state = put(state if self.traced or self.layout.placement.mesh else jax.device_put(state))
@@ -157,6 +151,24 @@ class Plan:
             ]
             rows.append((REPORT, cue._replace(slot=0)))
         return [section(rows)]
+
+    def _wishes(self, dtype: np.dtype) -> dict[str, Any]:
+        """What the preparation is to do, as arrays, so that all plans share its programs."""
+        sampler, asked, is_whole = (
+            self.team.sampler,
+            self.control_variates,
+            self.objective.data.whole,
+        )
+        prefers = sampler.prefers_control_variates and self.passes.exact
+        from_mode = self.baseline == "mode"
+        return {
+            "may correct": np.bool_(asked is None and (from_mode or prefers) and not is_whole),
+            "must correct": np.bool_(asked and not is_whole),
+            "exact pass": np.bool_(self.passes.exact),
+            "mode": np.bool_(from_mode),
+            "stiffness": np.bool_(sampler.uses_stiffness),
+            "matters from": dtype.type(self.matters_from),
+        }
 
     @property
     def _num_arrays(self) -> int:

@@ -53,6 +53,7 @@ class Checkpointer:
 
     def __init__(self, directory: str | os.PathLike[str], every: float) -> None:
         self._folder, self._every, self._saved_at = Folder(directory), every, time.monotonic()
+        self._arrays: Any
         header, self._arrays = self._folder.newest() or ({}, None)
         self._header = header and upgrade.checkpoint_header(header)
         self.began_with: dict[str, Any] = self._header.get("began_with", {})
@@ -105,7 +106,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def _offer(self, chains: Chains) -> None:
-        is_due = chains.is_over or time.monotonic() - self._saved_at >= self._every
+        is_due: int = chains.is_over or time.monotonic() - self._saved_at >= self._every
         is_due, signal = _largest_on_any_host(is_due, max(self._signals, default=0))
         if signal:
             self._signals.append(signal)  # so that the hosts all end, or all go on

@@ -121,9 +121,9 @@ class Objective(struct.PyTreeNode):
         """Over each array of `params`, in the order of `model.array_names`."""
         return self.packing.sums(tree, self.model.array_names)
 
-    def spread(self, values: Float[Array, " array"]) -> Weights:
+    def spread(self, values: Float[Array | np.ndarray, " array"]) -> Weights:
         """A value for each array of `params`, as a tree that broadcasts against the weights."""
-        return self.packing.spread(values, self.model.array_names, self.origin)
+        return self.packing.spread(jnp.asarray(values), self.model.array_names, self.origin)
 
     def check_finite(self, loss: ArrayLike, arrays: Bool[Array, " array"]) -> None:
         """Takes whether the loss at w* is finite, and `finite_arrays` of its gradient."""

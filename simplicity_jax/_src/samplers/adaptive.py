@@ -55,29 +55,33 @@ class Adaptive(Sampler):
             constant_factors(position, _lightest_mass(local)),
             constant_factors(position, 1.0),
             tuning,
-            local.stiffness and zero + local.stiffness.rest + _lightest_mass(local),
+            None
+            if local.stiffness is None
+            else zero + local.stiffness.rest + _lightest_mass(local),
         )
 
     def step(
         self, key: PRNGKeyArray, position: Weights, state: AdaptiveState, local: Local
     ) -> tuple[Weights, AdaptiveState]:
         tuning, scale = state.tuning, expand(state.scale)
-        force = self.precondition(state, local, local.gradient)
+        force = optax.tree.mul(scale, self.precondition(state, local, local.gradient))
         # Curvature can soar between two probes. One wall says little of the next step's force, so
-        # the kick is tamed at once, and the step shrinks only by degrees.
-        kick = tuning.time_step * optax.tree.norm(optax.tree.mul(scale, force), ord="inf")
-        is_hard = local.temperature * kick > _HARDEST_KICK
-        force = optax.tree.scale(jnp.where(is_hard, _HARDEST_KICK / 2 / kick, 1), force)
-        cut = jnp.where(is_hard, _CUT, 1).astype(kick.dtype)
+        # the kick is tamed and its heat let go at once, and the step shrinks only by degrees.
+        hardest = tuning.time_step * optax.tree.norm(force, ord="inf")
+        is_hard = local.temperature * hardest > _HARDEST_KICK
+        tamed = tuning.time_step * jnp.where(is_hard, _HARDEST_KICK / 2 / hardest, 1)
+        cut = jnp.where(is_hard, _CUT, 1).astype(hardest.dtype)
         tuning = tuning._replace(
             time_step=tuning.time_step * cut,
-            cooling=tuning.cooling * cut**2,
+            friction=tuning.friction * cut,
+            cooling=tuning.cooling * cut,
             level=0.97 * tuning.level + 0.03 * local.excess,
         )
-        noise, retention = draw_noise(key, position, "rademacher"), jnp.exp(-tuning.friction)
+        noise = draw_noise(key, position, "rademacher")
+        retention = jnp.where(is_hard, 0, jnp.exp(-tuning.friction))
         move, momentum = baoab(
             state.momentum,
-            force,
+            optax.tree.scale(tamed * cut, force),
             noise,
             optax.tree.scale(tuning.time_step, scale),
             retention,

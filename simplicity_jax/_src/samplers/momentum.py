@@ -16,14 +16,17 @@ from simplicity_jax._src.samplers.noise import NOISE_KINDS, Noise, draw_noise
 
 def baoab(
     momentum: Weights,
-    gradient: Weights,
+    kick: Weights,
     noise: Weights,
     sizes: Weights,
     retention: Scalar,
     noise_scale: Scalar,
 ) -> tuple[Weights, Weights]:
-    """The move and the new momentum: kick, half a drift, friction and noise, half a drift."""
-    kicked = jax.tree.map(lambda p, g, h: p - h * g, momentum, gradient, sizes)
+    """The move and the new momentum: kick, half a drift, friction and noise, half a drift.
+
+    `kick` is the gradient times `sizes`.
+    """
+    kicked = optax.tree.sub(momentum, kick)
     momentum = jax.tree.map(lambda p, z: retention * p + noise_scale * z, kicked, noise)
     return jax.tree.map(lambda h, p, q: h / 2 * (p + q), sizes, kicked, momentum), momentum
 
@@ -40,15 +43,16 @@ class Underdamped(Sampler):
     static_lengths: ClassVar[bool] = False
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> Weights:
-        return draw_noise(key, position, self.noise)
+        return draw_noise(key, position, self.noise, local.dimension)
 
     def step(
         self, key: PRNGKeyArray, position: Weights, state: Weights, local: Local
     ) -> tuple[Weights, Weights]:
-        noise = draw_noise(key, position, self.noise)
+        noise = draw_noise(key, position, self.noise, local.dimension)
         sizes = dict.fromkeys(position, jnp.sqrt(self.step_size))
         noise_scale = jnp.sqrt(1 - self.momentum**2)
-        move, state = baoab(state, local.gradient, noise, sizes, self.momentum, noise_scale)
+        kick = optax.tree.mul(sizes, local.gradient)
+        move, state = baoab(state, kick, noise, sizes, self.momentum, noise_scale)
         return optax.tree.add(position, move), state
 
     def scales(self, state: Weights) -> StepScales:
@@ -69,16 +73,19 @@ class SGNHT(Sampler):
     static_lengths: ClassVar[bool] = False
 
     def init(self, key: PRNGKeyArray, position: Weights, local: Local) -> ThermostatState:
-        return ThermostatState(draw_noise(key, position, self.noise), jnp.asarray(self.diffusion))
+        return ThermostatState(
+            draw_noise(key, position, self.noise, local.dimension), jnp.asarray(self.diffusion)
+        )
 
     def step(
         self, key: PRNGKeyArray, position: Weights, state: ThermostatState, local: Local
     ) -> tuple[Weights, ThermostatState]:
-        noise = draw_noise(key, position, self.noise)
+        noise = draw_noise(key, position, self.noise, local.dimension)
         sizes = dict.fromkeys(position, jnp.sqrt(self.step_size))
         retention = jnp.exp(-state.friction)
         noise_scale = jnp.sqrt(-jnp.expm1(-2 * self.diffusion))
-        move, momentum = baoab(state.momentum, local.gradient, noise, sizes, retention, noise_scale)
+        kick = optax.tree.mul(sizes, local.gradient)
+        move, momentum = baoab(state.momentum, kick, noise, sizes, retention, noise_scale)
         position = optax.tree.add(position, move)
         temperature = local.inner(momentum, momentum) / local.dimension
         # This gain damps the thermostat critically, whatever the step size.

@@ -1,7 +1,8 @@
 """Unit-variance noise in the shape of the weights."""
 
+import functools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from simplicity_jax._src.core.backend import bulk_key, random_words
+from simplicity_jax._src.core.control import when
 from simplicity_jax._src.objective.model import Weights
 
 Noise = Literal["gaussian", "rademacher", "auto"]
@@ -18,23 +20,27 @@ NOISE_KINDS = ("gaussian", "rademacher", "auto")
 _AUTO_SIGNS_FROM = 1024
 
 
-def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise) -> Weights:
-    noise = {}
-    many = optax.tree.size(like) >= _AUTO_SIGNS_FROM
+def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise, dimension: Any = 0) -> Weights:
+    """`dimension`, the number of weights that move, decides what "auto" is."""
+    if kind == "auto":
+        is_many = optax.tree.size(like) >= _AUTO_SIGNS_FROM and dimension >= _AUTO_SIGNS_FROM
+        draw = functools.partial(draw_noise, key, like)
+        return when(is_many, lambda: draw("rademacher"), lambda: draw("gaussian"))
     keys = jax.random.split(key, len(like)) if len(like) > 1 else [key]
-    for leaf_key, name in zip(map(bulk_key, keys), sorted(like), strict=True):
-        leaf = like[name]
-        if kind == "rademacher" or (kind == "auto" and many):
-            noise[name] = _signs(leaf_key, leaf.shape).astype(leaf.dtype)
-        else:
-            noise[name] = jax.random.normal(leaf_key, leaf.shape, leaf.dtype)
-    return noise
+    return {
+        name: _DRAWS[kind](bulk_key(leaf_key), like[name].shape, like[name].dtype)
+        for leaf_key, name in zip(keys, sorted(like), strict=True)
+    }
 
 
-def _signs(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
+def _signs(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
     """+-1 from one random bit each; `jax.random.rademacher` spends 32."""
     # Words run along the last axis where it is long, which keeps the other axes' sharding.
     *rows, length = shape if shape and shape[-1] >= 32 else (math.prod(shape),)
     words = random_words(key, (*rows, -(-length // 32), 1))
     bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return jnp.where(bits, 1.0, -1.0).reshape(*rows, -1)[..., :length].reshape(shape)
+    signs = jnp.where(bits, 1.0, -1.0).astype(dtype)
+    return signs.reshape(*rows, -1)[..., :length].reshape(shape)
+
+
+_DRAWS = {"rademacher": _signs, "gaussian": jax.random.normal}

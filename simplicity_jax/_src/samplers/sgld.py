@@ -24,7 +24,7 @@ class SGLD(Sampler):
         self, key: PRNGKeyArray, position: Weights, state: tuple[()], local: Local
     ) -> tuple[Weights, tuple[()]]:
         sizes = dict.fromkeys(position, self.step_size)
-        return _euler_step(key, position, local.gradient, sizes, self.noise), state
+        return _euler_step(key, position, local, sizes, self.noise), state
 
     def scales(self, state: tuple[()]) -> StepScales:
         return StepScales(self.step_size / 2, self.step_size, euler=True)
@@ -45,7 +45,7 @@ class RMSPropSGLD(Sampler):
         self, key: PRNGKeyArray, position: Weights, state: Weights, local: Local
     ) -> tuple[Weights, Weights]:
         state = optax.tree.update_moment(local.loss_gradient, state, self.decay, order=2)
-        return _euler_step(key, position, local.gradient, self._sizes(state), self.noise), state
+        return _euler_step(key, position, local, self._sizes(state), self.noise), state
 
     def scales(self, state: Weights) -> StepScales:
         sizes = self._sizes(state)
@@ -56,14 +56,14 @@ class RMSPropSGLD(Sampler):
 
 
 def _euler_step(
-    key: PRNGKeyArray, position: Weights, gradient: Weights, sizes: Weights, noise: Noise
+    key: PRNGKeyArray, position: Weights, local: Local, sizes: Weights, noise: Noise
 ) -> Weights:
     return jax.tree.map(
         lambda w, g, eps, z: w + (jnp.sqrt(eps) * z - eps / 2 * g),
         position,
-        gradient,
+        local.gradient,
         sizes,
-        draw_noise(key, position, noise),
+        draw_noise(key, position, noise, local.dimension),
     )
 
 
@@ -73,7 +73,7 @@ def sgld(step_size: ArrayLike, *, noise: Noise = "gaussian") -> Sampler:
     Args:
       step_size: eps. BlackJAX's step size is eps / 2.
       noise: "gaussian" as published; "rademacher" for +-1, which has the same mean and variance
-        and is cheaper to draw; "auto" for +-1 where a chain has 1,024 weights or more.
+        and is cheaper to draw; "auto" for +-1 where 1,024 weights or more move.
 
     Example:
       >>> sampler = sj.samplers.sgld(1e-4)

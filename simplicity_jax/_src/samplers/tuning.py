@@ -42,6 +42,7 @@ def retune(
     curvature, noise, spread = probe
     first, early = local.step == 0, local.step <= _FIRST_STEPS
     tuning = local.step < jnp.maximum(local.burn_in, _FIRST_STEPS)
+    growing = early | (local.step < MASS_FIXED_AT * local.burn_in) | (local.temperature == 0)
     noise = jnp.where(early | (old.noise == 0), noise, 0.85 * old.noise + 0.15 * noise)
     level = jnp.maximum(jnp.abs(jnp.where(early, local.excess, old.level)), 0.5)
 
@@ -54,6 +55,7 @@ def retune(
     precise = jnp.minimum(2 / (level * (local.num_steps - local.burn_in) * 0.02**2), _MOST_FRICTION)
     friction = jnp.minimum(jnp.maximum(jnp.maximum(critical, hot * precise), forgetful), 0.7)
     friction = jnp.where(tuning, friction, old.friction)
+    friction = jnp.where(growing, friction, jnp.minimum(friction, old.friction))
 
     # Minibatch noise raises the estimate by mobility * noise / 4. Most of burn-in runs hotter:
     # stiff directions cool quickly afterwards, and slow ones get further.
@@ -68,14 +70,17 @@ def retune(
     stable = jnp.maximum(boldest, step_size) / jnp.maximum(curvature, 1e-12)
     wanted = jnp.sqrt(jnp.minimum(stable, cool))
 
-    # After burn-in the step may only shrink, so the adaptation dies out.
+    # From late burn-in the step may only shrink. One that followed the curvature would keep the
+    # chain longer in stiff places than it belongs there.
     recovery = jnp.clip((wanted / old.time_step) ** 0.2, 1.15, 2)  # from a probe that hit a wall
-    growth = jnp.where(early, 1.5, jnp.where(tuning, recovery, 1.0))
+    growth = jnp.where(early, 1.5, jnp.where(growing, recovery, 1.0))
     ceiling = 1.02 * old.ceiling
     highest = jnp.minimum(growth * old.time_step, ceiling)
     time_step = jnp.clip(wanted, jnp.where(early, 0, old.time_step / 4), highest)
     time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
+    # Where the step more than halves, friction falls too, or the chain would freeze.
+    cut = jnp.where(growing, 1, jnp.clip(2 * wanted / old.time_step, 1 / 4, 1))
     # Injecting less noise by the same share cancels that heat to first order.
-    cooling = jnp.minimum(heat * time_step**2 / cool, final)
-    new = Tuning(time_step, friction, cooling, ceiling, curvature, noise, *old[-2:])
+    cooling = jnp.minimum(heat * time_step**2 / (cool * cut), final)
+    new = Tuning(time_step, friction * cut, cooling, ceiling, curvature, noise, *old[-2:])
     return optax.tree.cast_like(new, old)

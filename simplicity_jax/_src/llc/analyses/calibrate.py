@@ -92,12 +92,13 @@ def calibrate(
     options["nbeta"] = None if isinstance(nbeta, str) else nbeta
     search = _Search(key, loss_fn, data, options, relative)
 
+    attempts = _MOST_NBETAS if isinstance(nbeta, str) else 1
     hidden, walked = not progress or jax.process_index() > 0, []
     with (
         quietly(),
         tqdm(desc="Calibrating", unit="run", delay=3, leave=False, disable=hidden) as bar,
     ):
-        for attempt in range(_MOST_NBETAS if isinstance(nbeta, str) else 1):
+        for attempt in range(attempts):
             if attempt:
                 search.options["nbeta"] *= 10
             for i, model in enumerate(models):
@@ -105,18 +106,22 @@ def calibrate(
                 bar.update()
             rungs = _join(walked[-len(models) :])
             gamma, local_range = _choose(rungs, len(models))
-            if local_range:
+            if not local_range and attempt + 1 < attempts:
+                continue
+            chosen = {name: column[rungs["gamma"] == gamma] for name, column in rungs.items()}
+            model = int(chosen["model"][np.argmax(np.nan_to_num(chosen["loss_share"]))])
+            spent = rungs["gradient_evaluations"][rungs["model"] == model].sum()
+            checks, steps = search.check(model, models[model], gamma, chosen["llc"].min(), spent)
+            walked += [_row(model, gamma, result) for result in checks]
+            if checks[-1].regime == Regime.LOCAL:
                 break
-        at_choice = {name: column[rungs["gamma"] == gamma] for name, column in rungs.items()}
-        model = int(at_choice["model"][np.argmax(np.nan_to_num(at_choice["loss_share"]))])
-        checks, steps = search.check(model, models[model], gamma, at_choice["llc"].min())
 
     found = Calibration(
         gamma=gamma,
         local_range=local_range if checks[-1].regime == Regime.LOCAL else None,
         nbeta=search.options["nbeta"],
         status=int(gravest(checks[-1].status)),
-        trials=_join(walked + [_row(model, gamma, result) for result in checks]),
+        trials=_join(walked),
         relative=relative,
         batch_size=search.options["batch_size"],
         num_steps=steps,
@@ -153,15 +158,16 @@ class _Search:
         return rungs | {"model": np.full(count, index), "nbeta": np.full(count, plan.nbeta)}
 
     def check(
-        self, index: int, model: Any, gamma: float, least: float
+        self, index: int, model: Any, gamma: float, least: float, spent: int
     ) -> tuple[list[LLCResult], int]:
         """Estimates of growing length until one is good, and the steps that would be.
 
         `least` is the smallest estimate among the models, which has the largest relative error.
+        `spent` is what this model's walk took of the gradients of two ordinary runs.
         """
         longest, results = self.options["num_steps"], []
-        steps, budget = -(-longest // 4), 3 * longest // 2
-        while steps <= budget:
+        steps, is_affordable = -(-longest // 4), True
+        while is_affordable:
             name = f"model{index}_gamma{gamma}_nbeta{self.options['nbeta']}_steps{steps}"
             given = {"num_steps": steps, "checkpoint_dir": self._place(name)}
             given |= {"localization": Relative(gamma) if self._relative else gamma}
@@ -172,12 +178,13 @@ class _Search:
             error = result.stderr / np.sqrt(
                 scale_of(result.llc) * scale_of(np.fmin(least, result.llc))
             )
-            option, value = remedy(result) or (None, None)
+            option, value = remedy(result) or ("", 0)
             if option == "batch_size" and self._may_grow:
                 self.options["batch_size"] = value
             elif result.ok and error <= _WANTED_ERROR:
                 break
-            budget -= steps
+            cost = result.gradient_evaluations.sum()
+            spent, per_step = spent + cost, cost / steps
             factor = np.nan_to_num((error / _WANTED_ERROR) ** 2, nan=2)
             wanted = max(
                 steps * 2 ** math.ceil(math.log2(np.clip(factor, 2, 32))),
@@ -185,6 +192,7 @@ class _Search:
             )
             # A run too long to check is only advised, once one of ordinary length has been tried.
             steps = min(wanted, 8 * longest if steps >= longest else longest)
+            is_affordable = spent + per_step * steps <= 1.8 * per_step * longest
         return results, steps
 
     def _plan(self, model: Any) -> Plan:
@@ -203,7 +211,9 @@ def _first_batch(plan: Plan) -> int:
 def _walk(plan: Plan) -> Trials:
     host = prepared(plan, plan.survey() + plan.choice(walks=True), plan.start(walks=True))
     rungs, survey = jax.device_get((host.state["ladder"].rungs, host.state["survey"]))
-    columns = {name: getattr(rungs, name) for name in ("llc", "stderr", *_EVIDENCE)} | {
+    columns: dict[str, Any] = {
+        name: getattr(rungs, name) for name in ("llc", "stderr", *_EVIDENCE)
+    } | {
         "gamma": GAMMAS,
         "num_steps": rungs.num_steps.astype(int),
         "status": np.where(rungs.is_settled, int(Status.OK), int(Status.UNEXPLORED)),

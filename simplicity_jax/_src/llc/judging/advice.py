@@ -82,20 +82,22 @@ def remedy(result: Any) -> tuple[str, Any] | None:
 
 
 def _more_steps(result: Any) -> float:
-    """How many times as long a run would do. As many times the gamma would reach equilibrium too."""
+    """How many times as long a run would do; or as many times the gamma, for equilibrium."""
     found, llc = result.diagnostics, result.llc
-    allowed = min(MAX_STDERR * scale_of(llc), result.settings.get("tolerance", np.inf) * abs(llc))
     with np.errstate(all="ignore"):
+        tolerated = result.settings.get("tolerance", np.inf) * abs(llc)
+        allowed = np.fmin(MAX_STDERR * scale_of(llc), tolerated)
         factors = [2, 2 * (result.stderr / allowed) ** 2, 400 / result.settings["num_steps"]]
         factors.append(4 * (gravest(result.status) == Status.NOT_SETTLED))
         if is_short_of_equilibrium(found.explored, found.explored_stderr):
             # The soft directions fill as 1 - exp(-t), and the start of the kept half needs t = 3.
+            # Half of the run is burn-in, and the start of that is spent on tuning.
             filled = (
                 result.localization
                 * np.mean(found.distance**2)
                 / result.plan.get("dimension", np.nan)
             )
-            factors.append(max(4.5 / np.log1p(filled / (1 - found.explored)), 4))
+            factors.append(max(8 / np.log1p(filled / (1 - found.explored)), 4))
     return float(np.nanmax(factors))
 
 

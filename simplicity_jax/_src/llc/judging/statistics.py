@@ -41,7 +41,7 @@ def standard_error(draws: Draws, kept: Kept) -> Scalar:
     The batches are few and long, so that they show slow changes, and chains that disagree.
     """
     xp, (chains, length) = draws.__array_namespace__(), draws.shape
-    each = min(max(-(-_BATCHES // chains), 2), length)
+    each = _batches_per_chain(chains, length)
     means = draws[:, length % each :].reshape(chains, each, -1).mean(2)
     count = kept.sum() * each
     error = xp.sqrt(means.var(ddof=1, where=kept[:, None]) / count)
@@ -55,7 +55,13 @@ def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
     change = (draws[:, length - half :].mean(1) - draws[:, :half].mean(1)).mean(where=kept)
     # A trend would pass for noise and so hide itself.
     trend = 2 * change * (xp.arange(length) / length - 0.5)
-    return change, 2 * standard_error(draws - trend, kept)
+    # Each chain's own level drops out of the change. Taking it off costs one batch's freedom.
+    each, rest = _batches_per_chain(*draws.shape), draws - trend - draws.mean(1, keepdims=True)
+    return change, 2 * standard_error(rest, kept) * (each / max(each - 1, 1)) ** 0.5
+
+
+def _batches_per_chain(chains: int, length: int) -> int:
+    return min(max(-(-_BATCHES // chains), 2), length)
 
 
 def _variances(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:

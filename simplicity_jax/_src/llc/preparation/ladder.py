@@ -99,8 +99,10 @@ def _bounds(target: Target, survey: Survey, rise: Scalar) -> tuple[Scalar, Scala
 
 
 def _doubt_plain(turn: Turn, target: Target, survey: Survey) -> State:
+    """A scale-free minimum cannot be left, so no stronger gamma would serve it better."""
     _, share, distance = _bounds(target, survey, target.dimension / 2)
-    return {"survey": {"gates": {"trial": regime.is_far(share, distance, survey.scale_free)}}}
+    may_leave = regime.is_far(share, distance, np.False_) & ~survey.scale_free
+    return {"survey": {"gates": {"trial": may_leave}}}
 
 
 def _enter(turn: Turn, target: Target, survey: Survey, ladder: Ladder) -> State:

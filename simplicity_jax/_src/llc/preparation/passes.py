@@ -34,7 +34,7 @@ class Pass(NamedTuple):
     num_losses: int  # that one batch gives
 
     def batches(
-        self, data: Data, numbers: Int[Array, " count"]
+        self, data: Data, numbers: Int[Array | np.ndarray, " count"]
     ) -> tuple[Batch, Float[Array, "count batch"]]:
         """With each example's share of the mean, which is 0 past the last batch."""
         numbers, size = jnp.asarray(numbers)[:, None], data.batch_size
@@ -102,7 +102,8 @@ def _ends(plan: Pass) -> tuple[Stage, Stage]:
         return {"sums": Sums(target.anchor, optax.tree.zeros_like(target.anchor), table)}
 
     def end_pass(turn: Turn, target: Target, survey: Survey, sums: Sums) -> State:
-        data, tabled = target.problem.data, False
+        data = target.problem.data
+        tabled: Any = False
         if plan.exact:
             # Where an example's loss depends on its batch, a looked-up baseline would be wrong.
             looked_up = target.replace(table=sums.table).looked_up(turn.draw.batch)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc.preparation.survey import (
@@ -32,7 +32,7 @@ class Sizing(NamedTuple):
     gradient: Weights  # at w*, on the one batch that all the tries take
     sizes: Float[Array, " array"]
     growth: Scalar  # of the next try over the first
-    tries: Int[Array, ""]
+    tries: Int[ArrayLike, ""]
 
 
 def _begin(turn: Turn, target: Target, survey: Survey) -> State:

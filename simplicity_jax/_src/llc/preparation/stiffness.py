@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import ArrayLike, Int
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import Switch, like
@@ -36,7 +36,7 @@ class Search(NamedTuple):
     size: Scalar
     reach: Scalar  # of the finite difference
     sharing: Scalar  # at least this many directions share the curvature that is left
-    step: Int[Array, ""]
+    step: Int[ArrayLike, ""]
 
 
 def is_worthwhile(found: Stiffness, localization: Scalar) -> Stiffness:
@@ -53,7 +53,7 @@ def _outside(found: Stiffness, vector: Weights) -> Weights:
     return found.add(vector, -found.along(vector))  # again, for what rounding left
 
 
-def _new_vector(turn: Turn, target: Target, found: Stiffness, step: Array) -> Weights:
+def _new_vector(turn: Turn, target: Target, found: Stiffness, step: ArrayLike) -> Weights:
     noise = draw_noise(jax.random.fold_in(turn.key, step), target.origin, "gaussian")
     vector = _outside(found, target.masked(noise))
     return optax.tree.scale(1 / optax.tree.norm(vector), vector)
@@ -110,7 +110,7 @@ def _iterate(turn: Turn, target: Target, search: Search) -> State:
 
 
 def _end(turn: Turn, target: Target, search: Search) -> State:
-    curvatures, count = search.found.curvatures, search.step // 3
+    curvatures, count = search.found.curvatures, jnp.floor_divide(search.step, 3)
     ranks = np.arange(len(curvatures))
     least = curvatures.min(where=ranks < count, initial=np.inf)
     last = curvatures.max(where=ranks >= count - 2, initial=0)

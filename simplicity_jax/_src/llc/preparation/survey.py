@@ -64,7 +64,7 @@ class Survey(struct.PyTreeNode):
 
 def new_survey(moved: Any, dtype: Any, wishes: dict[str, Any], opened: set[str]) -> Survey:
     no, zero = np.zeros(np.shape(moved), bool), dtype.type(0)
-    gates = {name: np.bool_(name in opened) for name in GATES}
+    gates: Any = {name: np.bool_(name in opened) for name in GATES}
     empty, flags = Mean(zero, zero, zero), (np.True_, np.False_, np.True_)
     given: Any = moved, ~no, no, *flags, np.int32(0), empty, empty, zero + np.nan, zero, zero
     return Survey(gates, wishes, *given)

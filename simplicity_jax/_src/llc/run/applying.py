@@ -60,7 +60,7 @@ def conclude(layout: Layout, stage: Stage, state: State, turn: Turn) -> tuple[St
     if not stage.of_chains:
         return found, None
     walkers, log = found
-    return {} if walkers is None else {stage.owns: walkers}, log
+    return {} if walkers is None or stage.owns is None else {stage.owns: walkers}, log
 
 
 def changed(state: State, changes: State) -> State:
@@ -93,7 +93,7 @@ def unchanged(state: State, changes: State) -> State:
 def split(stage: Stage, state: State) -> tuple[PyTree, Parts]:
     """The part that the stage uses up, and the others with None in its place."""
     owned = state[stage.owns] if stage.owns in stage.reads else None
-    return owned, _parts(stage, state | {stage.owns: None})  # type: ignore[dict-item]
+    return owned, _parts(stage, state | {stage.owns: None} if stage.owns else state)
 
 
 def with_scaled_weights(layout: Layout, target: Target, factor: ArrayLike) -> Target:
@@ -150,7 +150,7 @@ def _apply(
 ) -> Any:
     """Once for each chain; or once for all, with the first chain's draw and answers."""
     if not of_chains:
-        of_round = {"width": layout.round_size, "of_round": turn.answers}
+        of_round: Any = {"width": layout.round_size, "of_round": turn.answers}
         turn = turn._replace(draw=first(turn.draw), answers=first(turn.answers), **of_round)
         return fn(turn, *parts)
 

@@ -1,6 +1,7 @@
 """Playing a tape from the host, a row at a time. This is what a direct call does."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -106,5 +107,6 @@ def _row(
     if len(operations) == 1:
         (walkers, _), trace = play(start, np.int32(0))
     else:
-        (walkers, _), trace = jax.lax.scan(play, start, np.arange(len(operations), dtype=np.int32))
+        indices: Any = np.arange(len(operations), dtype=np.int32)
+        (walkers, _), trace = jax.lax.scan(play, start, indices)
     return layout.constrain((walkers, trace))

@@ -176,7 +176,8 @@ class _Operator:
             uses = [lambda use=use: like(walk, use()) for use in uses]  # type: ignore[misc]
             return uses[mover]() if isinstance(mover, int) else jax.lax.switch(mover, uses)
 
-        walkers = {stage.owns: self.state[stage.owns]._replace(position=None) for stage in movers}
+        owned = [stage.owns for stage in movers if stage.owns]
+        walkers = {name: self.state[name]._replace(position=None) for name in owned}
         blank = jnp.zeros((layout.round_size, BLOCK if movers else 0), target.nbeta.dtype)
         trace = {"excess": blank, "baseline": blank}
         walk = _Walk(query.position, walkers, self.answers[-1], trace)  # type: ignore[arg-type]
@@ -207,7 +208,7 @@ class _Operator:
 
         One switch would return the whole state from every branch, which is slow to compile.
         """
-        state, logs = self.state, {}
+        state, logs = self.state, dict[Stage, PyTree]()
         for stage in self.choice.stages:
             changes, log = self._if_due(stage, state, walk)
             state = applying.changed(state, changes)

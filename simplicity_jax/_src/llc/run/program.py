@@ -105,7 +105,7 @@ def _with_problem(state: State, problem: Any) -> State:
 
 def _with_every_part(layout: Layout, stages: Sequence[Stage], state: State) -> tuple[State, Logs]:
     """A loop must carry from its start, as zeros, what any stage will add. And the logs' shapes."""
-    cue, logs = Cue(*np.zeros(len(Cue()), np.int32)), {}
+    cue, logs = Cue(*np.zeros(len(Cue()), np.int32)), dict[str, PyTree]()
 
     def outcome(stage: Stage, state: State) -> tuple[State, PyTree]:
         drawn = applying.draw_for(layout, LIBRARY_KEY, state["target"], cue, 0)
