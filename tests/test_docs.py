@@ -34,6 +34,7 @@ def test_readme(capsys):
     assert len(results) == 5 and all(r.regime == sj.Regime.LOCAL for r in results)
     assert all(r.llc > 10 * r.stderr > 0 for r in results)
     assert re.search("ok=True, regime=LOCAL.*\nEDResult.*ok=True", capsys.readouterr().out)
+    assert page["results"].ok.mean() > 0.7
     assert len(set(page["results"].llc.tolist())) == jax.local_device_count()
     assert page["results"].llc.mean() == pytest.approx(float(page["teacher"].theory), rel=0.05)
 
@@ -121,7 +122,10 @@ def test_imports_point_one_way():
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
     modules = (sj, sj.samplers, sj.dln, sj.lm, sj.baselines, sj.plot)
-    assert not [name for module in modules for name in module.__all__ if name not in reference]
+    # A name counts as code in the first cell of a row, or with its prefix; not as a word of prose.
+    places = re.findall(r"^\| (.*?) \||(`sj\.\w+)", reference, re.MULTILINE)
+    defined = set(re.findall(r"`(?:sj\.)?(?:\w+\.)?(\w+)", " ".join(map("".join, places))))
+    assert {name for module in modules for name in module.__all__} <= defined
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

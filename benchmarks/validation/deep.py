@@ -14,7 +14,7 @@ from benchmarks.common.store import Store
 from benchmarks.common.tables import Table, brief, number
 
 DEPTHS = (6, 10, 15, 20)
-GAMMAS = (1.0, 5.0, 10.0, 30.0)
+SETTINGS = ((1, 2000), (10, 2000), (10, 100), (20, 100), (20, 20))  # gamma; nbeta per output
 
 
 def measure(depth: int, seed: int) -> Results:
@@ -22,8 +22,8 @@ def measure(depth: int, seed: int) -> Results:
     teacher, key = sj.dln.make_teacher((seed, depth), widths=widths), jax.random.key(seed)
     loss_fn, data = teacher.population()
 
-    def run(gamma: float) -> Results:
-        quantity: Any = {"nbeta": 2000.0 * widths[-1], "localization": gamma}
+    def run(gamma: float, nbeta: float) -> Results:
+        quantity: Any = {"nbeta": nbeta * widths[-1], "localization": gamma}
         with warnings.catch_warnings(action="ignore"):  # the statuses are kept
             exact = sj.dln.exact_llc(key, teacher.layers, **quantity)
             result = sj.estimate_llc(key, loss_fn, teacher.layers, data, **quantity)
@@ -33,7 +33,7 @@ def measure(depth: int, seed: int) -> Results:
             "explored": explored,
         }
 
-    return {"widths": widths, "rank": teacher.rank, "runs": [*map(run, GAMMAS)]}
+    return {"widths": widths, "rank": teacher.rank, "runs": [run(*setting) for setting in SETTINGS]}
 
 
 def tables(results: Results) -> dict[str, Table]:
@@ -45,14 +45,15 @@ def tables(results: Results) -> dict[str, Table]:
         [len(teacher["widths"]) - 1, teacher["rank"], *map(cell, teacher["runs"])]
         for teacher in results["teachers"]
     )
-    return {"deep": Table(["Layers", "Rank", *(f"gamma = {gamma:g}" for gamma in GAMMAS)], rows)}
+    settings = (f"gamma {gamma}, nbeta {nbeta:,}" for gamma, nbeta in SETTINGS)
+    return {"deep": Table(["Layers", "Rank", *settings], rows)}
 
 
 REPORTS = [Report("deep", tables)]
 
 
 def main(argv: Sequence[str]) -> None:
-    arguments = validation_parser("deep", __doc__).parse_args(argv)
+    arguments = validation_parser("deep", __doc__, seed=3).parse_args(argv)
     store, seed = Store(arguments.out / "deep"), arguments.seed
     teachers = [store.once(f"{seed}/{depth}", measure, depth, seed) for depth in DEPTHS]
     finish(REPORTS[0], store, f"deep --seed {seed}", {"teachers": teachers}, arguments.publish)

@@ -129,8 +129,10 @@ def test_chains_survive_a_curvature_that_grows(batch_size):
     # At gamma = 1 the curvature varies a millionfold along the valley.
     free = estimate(problem, num_chains=64, batch_size=batch_size)
     assert np.isfinite(free.per_chain).all()
-    is_near = free.llc == pytest.approx(problem.answer()[0], rel=0.15)
-    assert is_near or (batch_size and not free.ok)
+    if batch_size is None:
+        assert free.llc == pytest.approx(problem.answer()[0], rel=0.15)
+    else:
+        assert not free.ok and free.diagnostics.explored > 1.05
 
 
 def test_one_chains_error_covers_the_answer():

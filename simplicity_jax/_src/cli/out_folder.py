@@ -58,7 +58,7 @@ def save_table(table: "xarray.Dataset", out: pathlib.Path) -> pathlib.Path:
 
 
 def reuse_older_runs(study: Study, arguments: argparse.Namespace) -> None:
-    """Release 0.3 measured from the start, so its files serve only that baseline."""
+    """Release 0.2 measured from the start, so its files serve only that baseline."""
     out = arguments.out
     if arguments.baseline != "start" or not (
         out and out.exists() and upgrade.has_unnamed_runs(out)
