@@ -67,7 +67,7 @@ class Study:
         executor: Any,
         bar: Bar,
     ) -> None:
-        self.checkpoints, self.store, self._executor, self._bar = checkpoints, store, executor, bar
+        self.checkpoints, self.store, self._executor, self.bar = checkpoints, store, executor, bar
         words = np.asarray(jax.random.key_data(check_key(key)))
         self.work = jobs.Work(uuid.uuid4().hex, words, loss_fn, by, options, is_shared)
         self.subjects: dict[Label, Subject] = {}
@@ -104,7 +104,7 @@ class Study:
 
     def survey(self, keep: bool) -> None:
         """Reads each model once. Arguments that do not suit the first one raise."""
-        self._bar.begin("reading the models")
+        self.bar.begin("reading the models")
         for step in self.checkpoints:
             is_loaded = False
             try:
@@ -116,7 +116,7 @@ class Study:
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the model
                 self.unread[step] = error
-            self._bar.count(0, len(self.checkpoints) * len(self.parts) * len(self.data))
+            self.bar.count(0, len(self.checkpoints) * len(self.parts) * len(self.data))
         if not self.subjects:
             raise next(iter(self.unread.values()))
         first = next(iter(self.subjects))
@@ -135,10 +135,10 @@ class Study:
         problems = {name for x in self.subjects.values() for name in x.problems.values()}
         found = self.store.calibration(folder.digest_of(search.notes["identity"]), problems)
         if found is None and may_search:
-            self._bar.begin("compiling")
+            self.bar.begin("compiling")
             if seconds := sum(self._seconds_if_shown(self.cells).values()):
-                self._bar.expect(seconds + self.search_cost()[1])
-            self._bar.begin("calibrating")
+                self.bar.expect(seconds + self.search_cost()[1])
+            self.bar.begin("calibrating")
             self._load.cache_clear()
             with quietly():
                 executor = self._executor
@@ -175,8 +175,8 @@ class Study:
             else:
                 missing.setdefault(self.stem(cell), []).append(cell)
         due = [cells[0] for cells in missing.values()]
-        self._bar.count(len(self.cells) - len(due), len(self.cells))
-        self._bar.begin("compiling")
+        self.bar.count(len(self.cells) - len(due), len(self.cells))
+        self.bar.begin("compiling")
         for outcome in self._on_executor(due) if self._executor else self._in_turn(due):
             stem = self.stem(outcome.cell)
             if outcome.result is not None:
@@ -304,22 +304,22 @@ class Study:
     def _in_turn(self, due: list[Cell]) -> Iterator[Outcome]:
         seconds = self._seconds_if_shown(due)
         self._load.cache_clear()
-        self._bar.begin("")
-        self._bar.expect(left := sum(seconds.values()))
+        self.bar.begin("")
+        self.bar.expect(left := sum(seconds.values()))
         expected, taken, done = 0.0, 0.0, len(self.cells) - len(due)
         for job in self._jobs(due, len(due)):
             for outcome in job.outcomes():
                 if outcome.cause is None:
                     expected, taken = expected + seconds[outcome.cell], taken + outcome.seconds
                 left, done = left - seconds[outcome.cell], done + 1
-                self._bar.count(done, len(self.cells))
-                self._bar.expect(left * (taken / expected if expected else 1))
+                self.bar.count(done, len(self.cells))
+                self.bar.expect(left * (taken / expected if expected else 1))
                 yield outcome
 
     def _on_executor(self, due: list[Cell]) -> Iterator[Outcome]:
         """It asks a future only for `done` and `result`, which submitit's jobs have too."""
         self._load.cache_clear()
-        self._bar.begin("waiting for workers")
+        self.bar.begin("waiting for workers")
         began, total, running = time.monotonic(), len(self.cells), []
         files = {folder.file_of(self.stem(cell), ".npz").name for cell in due}
         with quietly():  # threads that share the warning filters can leave them changed
@@ -334,9 +334,9 @@ class Study:
                     ended = len(due) - sum(len(cells) for _, cells in running)
                     if (now := max(ended, len(files & set(os.listdir(self.store.path))))) > done:
                         done = now
-                        self._bar.begin("")
-                        self._bar.count(total - len(due) + done, total)
-                        self._bar.expect((time.monotonic() - began) * (len(due) / done - 1))
+                        self.bar.begin("")
+                        self.bar.count(total - len(due) + done, total)
+                        self.bar.expect((time.monotonic() - began) * (len(due) / done - 1))
                     time.sleep(min(_POLL + (time.monotonic() - began) / 100, 5) if running else 0)
             finally:
                 for future, _ in running:

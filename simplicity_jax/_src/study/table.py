@@ -69,6 +69,7 @@ def results_table(study: Study) -> "xarray.Dataset":
 
 
 def cost_table(study: Study) -> "xarray.Dataset":
+    study.bar.begin("rehearsing")
     rows: Rows = {cell: {"stored": True} for cell in study.cells if study.is_stored(cell)}
     costs = {cell: study.cost(cell) for cell in study.cells if cell not in rows}
     rows |= {cell: {"gradients": x.gradients, "seconds": x.seconds} for cell, x in costs.items()}

@@ -35,7 +35,9 @@ def susceptibilities(
         study[name].transpose("part", ...).values.reshape(study.sizes["part"], -1)
         for name in ("susceptibility", "susceptibility_stderr")
     )
-    ax = axes_or_new(ax, (10, 1.8 + 0.25 * len(values)))
+    ax = axes_or_new(
+        ax, (4 + 0.11 * np.clip(values.shape[1], 40, _MOST_LABELS), 1.8 + len(values) / 4)
+    )
     sizes = np.abs(values[np.isfinite(values)])
     reach = np.quantile(sizes, 0.98) if sizes.size else 1
     style: Any = {"cmap": "RdBu_r", "aspect": "auto", "interpolation": "nearest"}
