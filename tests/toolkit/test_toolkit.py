@@ -122,9 +122,10 @@ MEASURES = {
 @functools.cache
 def tracked():
     tracker = sj.Tracker(KEY, MEASURES, every=10)
-    tracker.update(0, OPTIMUM)
+    start = np.float32(1.01) * OPTIMUM  # off the minimum, as later, so the descent compiles now
+    tracker.update(0, start)
     with compilations() as compiled:
-        logs = [tracker.update(step, OPTIMUM * (1 + step / 1000)) for step in range(1, 21)]
+        logs = [tracker.update(step, start * (1 + step / 1000)) for step in range(1, 21)]
     return tracker, logs, compiled
 
 
