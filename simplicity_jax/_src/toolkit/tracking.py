@@ -244,7 +244,8 @@ def _setting(result: Any) -> dict[str, Any]:
     """What all the estimates of a measurement share."""
     if not (found := _estimates(result)) or any(np.ndim(x.llc) for x in found):
         return {}
-    setting = {"localization": found[0].gamma, "baseline": found[0].settings["baseline"]}
+    first = found[0].replace(relative=np.asarray(found[0].relative))  # NumPy compiles nothing
+    setting = {"localization": first.gamma, "baseline": first.settings["baseline"]}
     varied = {name for other in found[1:] for name in differences(found[0], other)}
     return {name: x for name, x in setting.items() if name not in varied}
 
