@@ -123,7 +123,7 @@ def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/reference/api.md").read_text("utf-8")
     modules = (sj, sj.samplers, sj.dln, sj.lm, sj.baselines, sj.plot)
     # A name counts as code in the first cell of a row, or with its prefix; not as a word of prose.
-    places = re.findall(r"^\| (.*?) \||(`sj\.\w+)", reference, re.MULTILINE)
+    places = re.findall(r"^\| (.*?) \||(`sj\.[\w.]+)", reference, re.MULTILINE)
     defined = set(re.findall(r"`(?:sj\.)?(?:\w+\.)?(\w+)", " ".join(map("".join, places))))
     assert {name for module in modules for name in module.__all__} <= defined
 

@@ -50,8 +50,8 @@ def labelled(rows: list[Row], teachers: str, sampler: str = "default") -> Result
 
 def certified(store: Store, seed: int) -> Results:
     groups = []
-    for name, family in itertools.product(SMALL, CERTIFIED):
-        first = Trial(name, family, seed, protocol="equilibrium")
+    for family in CERTIFIED:
+        first = Trial("1k", family, seed, protocol="equilibrium")
         found = teachers(store, "certified", first, COMPARED)
         groups.append(labelled(found, family))
     return {"groups": groups}

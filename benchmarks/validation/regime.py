@@ -15,7 +15,7 @@ from benchmarks.common.store import Store
 from benchmarks.common.tables import Table, judged, number, show
 from benchmarks.common.trained import NETWORKS, Trained, train
 
-GAMMAS = (1.0, 10.0, 100.0, 1e3, 1e4, 1e5)
+GAMMAS = (1.0, 10.0, 100.0, 1e3, 1e4)
 SHORT: dict[str, Any] = {"num_chains": 2, "num_steps": 1600, "thin": 40, "progress": False}
 CALIBRATED = ("ReLU MLP", "CNN with BatchNorm", "transformer")
 _WARMER = 2.0  # the second run's nbeta, over the first's

@@ -74,6 +74,7 @@ def weighted_squares(w, curvatures):
         ("UNEXPLORED", flat_curvatures, {"num_steps": 2000}),
         ("UNEXPLORED", flat_curvatures, {"num_steps": 200, "nbeta": 1e7, "sampler": None}),
         ("CURVATURE_ONLY", run_q, {"localization": 1000.0, "sampler": None}),
+        ("CURVATURE_ONLY", run_q, {"localization": 1e6, "sampler": None}),
         ("FAR", run_plain, {"localization": 1.0, "num_steps": 4000}),
     ],
 )
@@ -81,4 +82,7 @@ def test_following_the_advice_mends_the_run(fault, run, options):
     result = run(**options)
     assert result.message.startswith(fault) and result.message.count("Pass ") == 1
     mended = run(**options | advice_of(result))
+    if options.get("localization") == 1e6:  # only the loss's whole trace shows from so far up
+        assert mended.diagnostics.prior_ratio < 0.95
+        mended = run(**options | advice_of(mended))
     assert gravest(mended.status) == sj.Status.OK and not mended.message.startswith(fault)

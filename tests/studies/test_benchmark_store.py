@@ -109,9 +109,9 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
         rows[report.name] = list(report.tables(results)[report.name].rows)
         if report.plot:
             report.plot(results, released / "dln.png")
-    assert [len(found) for found in rows.values()] == [6, 8, 4, 9, 9]
+    assert [len(found) for found in rows.values()] == [2, 8, 4, 9, 9]
     assert rows["ladder"][0][5:] == ["10.0% (-10.0%)", 20, "20.0% (-20.0%)", "12.5% (+12.5%)"]
-    assert rows["dln"][0][3:8] == [20, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
+    assert rows["dln"][0][3:8] == [5, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
     assert [row[3] for row in rows["dln-time"][2:4]] == ["5 of 5", "0 of 5"]
 
 

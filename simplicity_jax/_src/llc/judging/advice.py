@@ -63,7 +63,9 @@ def remedy(result: Any) -> tuple[str, Any] | None:
         return "control_variates", True
     if status == Status.NOT_A_MINIMUM and settings["baseline"] == "start":
         return "baseline", "mode"
-    if status == Status.NOT_A_MINIMUM or result.regime == Regime.FAR:
+    if result.regime == Regime.FAR:  # the distance falls as the root of gamma
+        return _localization(result, np.fmax(10, 4 * result.diagnostics.relative_distance**2))
+    if status == Status.NOT_A_MINIMUM:
         return _localization(result, 10)
     if status == Status.ROUNDING:
         if settings["compute_dtype"]:
@@ -75,7 +77,9 @@ def remedy(result: Any) -> tuple[str, Any] | None:
             else ("float64", True)
         )
     if status == Status.OK:
-        return _localization(result, 0.1) if result.regime else None
+        # The estimate rises as gamma falls, and the loss holds no direction until it nears 1/2.
+        factor = min(0.1, 2 * result.llc) if result.llc > 0 else 0.1
+        return _localization(result, factor) if result.regime else None
     if (factor := _more_steps(result)) <= _MOST_STEPS or status == Status.IMPRECISE:
         return "num_steps", settings["num_steps"] * 2 ** math.ceil(math.log2(min(factor, 2**10)))
     return _localization(result, factor) if is_default else ("sampler", None)
