@@ -2,6 +2,7 @@ import atexit
 import gc
 import os
 import shutil
+import signal
 import tempfile
 
 import jax
@@ -19,6 +20,8 @@ if jax.__version_info__ < (0, 11):  # its older code generator takes half the ti
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *FLAGS])
 matplotlib.use("Agg")
+# A job that a shell starts in the background ignores Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Workers and subprocesses inherit the folder, so each small program is compiled once for them all.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
