@@ -70,7 +70,7 @@ def plot(results: Results, path: Path) -> None:
     ax.set(xscale="log", xlabel="training step", ylabel="LLC, with two standard errors")
     ax.set_xticks(steps, [f"{step:,}" for step in steps])
     ax.minorticks_off()
-    ax.legend()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
 
 
