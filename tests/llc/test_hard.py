@@ -140,9 +140,9 @@ def test_one_chains_error_covers_the_answer():
     exact, _ = problem.answer()
     results = [
         sj.estimate_llc(key, *problem[:3], num_chains=1, localization=1.0)
-        for key in jax.random.split(KEY, 60)
+        for key in jax.random.split(KEY, 120)
     ]
-    assert sum(abs(r.llc - exact) < 2 * r.stderr for r in results) >= 53
+    assert sum(abs(r.llc - exact) < 2 * r.stderr for r in results) >= 106
 
 
 def weighted_squares(w, curvatures):

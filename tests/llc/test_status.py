@@ -72,9 +72,9 @@ def test_mala_acceptance_equals_a_direct_simulation():
     assert run_q(sampler=sgld(eps)).diagnostics.acceptance == pytest.approx(expected, abs=0.06)
 
 
-def test_a_small_step_has_not_reached_equilibrium():
+def test_a_small_step_has_not_settled():
     result = run_q(sampler=sgld(3e-7))
-    assert (result.status == sj.Status.UNEXPLORED).all() and "sampler=None" in result.message
+    assert (result.status == sj.Status.NOT_SETTLED).all() and "sampler=None" in result.message
     assert result.diagnostics.drift > 0
     np.testing.assert_allclose(result.diagnostics.distance**2 * 50, result.trace[:, -1], rtol=0.05)
 
