@@ -1,11 +1,8 @@
 """What XLA plans for a step, beside a bare gradient step. No clock is read."""
 
-import collections
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -16,24 +13,26 @@ from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
 from benchmarks.common.tables import Table
 from benchmarks.speed import cells
+from benchmarks.speed.kernels_calls import STEPS, catch_calls
 from benchmarks.speed.models import Case
 from benchmarks.speed.table import ROWS
-from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.core.devices import Placement
-from simplicity_jax._src.llc.rounds import Chains
 
 MODELS = ("1M-32", "cnn", "transformer")
 SAMPLERS = {"SGLD": sj.samplers.sgld(cells.STEP_SIZE, noise="rademacher"), "default": None}
-_COUNTED = range(100, 200)  # steps: four of the default's probes, and one inspection
+
+
+def planned_memory(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return int(held + memory.temp_size_in_bytes)
 
 
 def plan(compiled: Any) -> dict[str, float]:
-    cost, memory = compiled.cost_analysis(), compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    cost = compiled.cost_analysis()
     return {
         "operations": cost.get("flops", 0),
         "traffic": cost.get("bytes accessed", 0),
-        "memory": held + memory.temp_size_in_bytes,
+        "memory": planned_memory(compiled),
     }
 
 
@@ -45,31 +44,14 @@ def count_floor(case: Case) -> dict[str, float]:
 
 def count_library(case: Case, sampler: Any) -> dict[str, float]:
     """Sums over every program that one chain calls, step by step; and the largest one's memory."""
-    call, advance, plans = Placement.call, Chains.advance, []
-    rounds: list[Any] = []
-    known: dict[Any, dict[str, float]] = {}
-
-    def watched_advance(run: Chains, chains: Any, *rest: Any) -> Any:
-        rounds.append(chains)
-        return advance(run, chains, *rest)
-
-    def watched_call(placement: Placement, program: Any, *args: Any, **options: Any) -> Any:
-        if rounds and rounds[-1].step in _COUNTED and not is_traced(args):
-            name = program, args[0], jax.tree.structure(args[1:])
-            known[name] = known.get(name) or plan(program.lower(*args).compile())
-            plans.append(known[name])
-        return call(placement, program, *args, **options)
-
-    case = case._replace(num_chains=1, num_steps=_COUNTED.stop)
-    with (
-        mock.patch.object(Placement, "call", watched_call),
-        mock.patch.object(Chains, "advance", watched_advance),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        cells.estimate(case, sampler=sampler, driver="host", control_variates=False)()
-    total: Any = sum(map(collections.Counter, plans), collections.Counter())
-    per_step = {name: total[name] / len(_COUNTED) for name in ("operations", "traffic")}
-    return per_step | {"memory": max(found["memory"] for found in plans)}
+    settings = {"sampler": sampler, "driver": "host", "control_variates": False}
+    counts = catch_calls(case._replace(num_chains=1), **settings).counts
+    plans = [(plan(x.jitted.lower(*x.arguments()).compile()), n) for x, n in counts.items()]
+    per_step = {
+        name: sum(found[name] * calls for found, calls in plans) / len(STEPS)
+        for name in ("operations", "traffic")
+    }
+    return per_step | {"memory": max(found["memory"] for found, _ in plans)}
 
 
 def measure(case: Case) -> Results:
