@@ -83,8 +83,8 @@ def watching_chains(look):
     """Calls `look(round)` after each block of steps, once the run has had its chance to save."""
     advance = Chains.advance
 
-    def watched(self, chains, stop, offer, bar):
-        return advance(self, chains, stop, lambda run: (offer(run), look(chains)), bar)
+    def watched(self, group, stop, offer, bar):
+        return advance(self, group, stop, lambda run: (offer(run), list(map(look, group))), bar)
 
     with mock.patch.object(Chains, "advance", watched):
         yield

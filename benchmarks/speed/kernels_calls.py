@@ -44,7 +44,7 @@ class _Enough(Exception):
 
 
 def catch_calls(case: Case, device: Any = None, run: bool = False, **settings: Any) -> Calls:
-    """Of the first round of chains, as the library would run them on `device`.
+    """Of the first group of chains, as the library would run them on `device`.
 
     Without `run`, only the programs that return a flag are run, since the host reads those to
     choose its way. The others give made-up values, from which no batch looks noisy and no
@@ -53,11 +53,13 @@ def catch_calls(case: Case, device: Any = None, run: bool = False, **settings: A
     call, advance = Placement.call, Chains.advance
     counts: collections.Counter[Program] = collections.Counter()
     rounds: list[Any] = []
+    sizes: list[int] = []
 
-    def watched_advance(owner: Chains, chains: Any, *rest: Any) -> None:
-        rounds.append(chains)
-        advance(owner, chains, *rest)
-        if chains.step >= STEPS.stop:
+    def watched_advance(owner: Chains, group: Any, *rest: Any) -> None:
+        rounds.append(group[0])
+        sizes.append(sum(chains.count for chains in group))
+        advance(owner, group, *rest)
+        if group[0].step >= STEPS.stop:
             raise _Enough
 
     def watched_call(placement: Placement, jitted: Any, *args: Any, **options: Any) -> Any:
@@ -79,7 +81,7 @@ def catch_calls(case: Case, device: Any = None, run: bool = False, **settings: A
         contextlib.suppress(_Enough),
     ):
         cells.estimate(case._replace(num_steps=STEPS.stop), tolerance=None, **settings)()
-    return Calls(counts, rounds[0].count)
+    return Calls(counts, sizes[0])
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:

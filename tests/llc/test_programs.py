@@ -22,7 +22,7 @@ import simplicity_jax as sj
 from benchmarks.speed import counts
 from benchmarks.speed.models import Case
 from simplicity_jax._src.core import devices
-from simplicity_jax._src.core.backend import Habits
+from simplicity_jax._src.core.backend import habits
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc import layout, rounds
 from simplicity_jax._src.llc.estimate import with_defaults
@@ -33,7 +33,7 @@ from simplicity_jax._src.samplers import preconditioner
 pytestmark = unchecked
 X = np.random.default_rng(0).standard_normal((64, 6), np.float32)
 PARAMS = {"a": jnp.eye(6, 5), "b": jnp.ones(5)}
-ACCELERATOR = Habits(vectorise=True, loops_are_slow=False, branches_are_slow=True, memory=2**34)
+ACCELERATOR = habits(SimpleNamespace(platform="gpu", memory_stats=dict), False, 0)
 
 
 def plan_of(**options):

@@ -47,9 +47,9 @@ def test_an_iterable_gives_the_chains_of_its_arrays():
 def test_the_preparation_reads_different_batches_of_an_iterable(monkeypatch):
     evaluate, seen = host.evaluate, []
 
-    def watched(layout, target, query, paired):
+    def watched(layout, target, query, *rest):
         seen.append(tuple(np.asarray(query.batch.rows[0]).tolist()))
-        return evaluate(layout, target, query, paired)
+        return evaluate(layout, target, query, *rest)
 
     monkeypatch.setattr(host, "evaluate", watched)
     optimum, data = regression()

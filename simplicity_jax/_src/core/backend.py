@@ -12,12 +12,14 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 _CPU_VECTORISED_WORK = 100_000  # weights times batch size
 _CPU_MEMORY = 2 * 2**30  # allowed for vectorised chains; only small models are vectorised there
 _ACCELERATOR_SHORT_STEP = 2e9  # weights times examples: less than a visit to the host takes
+_ACCELERATOR_FULL_STEP = 3e10  # one chain keeps the whole device busy
 
 
 class Habits(NamedTuple):
     vectorise: bool  # run chains side by side, not in turn
     loops_are_slow: bool
     branches_are_slow: bool
+    products_are_slow: bool  # in float32, against TF32
     memory: int  # all the bytes, not the free ones, so that a choice does not depend on the moment
 
 
@@ -26,10 +28,13 @@ def habits(device: Any, convolves: bool, work: int) -> Habits:
     memory = (device.memory_stats() or {}).get("bytes_limit") or _CPU_MEMORY
     if device.platform == "cpu":
         # Inside a loop, convolutions run on kernels that are many times slower.
-        return Habits(not convolves and work <= _CPU_VECTORISED_WORK, convolves, False, memory)
+        vectorise = not convolves and work <= _CPU_VECTORISED_WORK
+        return Habits(vectorise, convolves, False, False, memory)
     # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
     # A branch, or a loop of unknown length, has the host read its condition from the device.
-    return Habits(not convolves, False, work < _ACCELERATOR_SHORT_STEP, memory)
+    is_short = work < _ACCELERATOR_SHORT_STEP
+    vectorise = not convolves and work < _ACCELERATOR_FULL_STEP
+    return Habits(vectorise, False, is_short, not is_short, memory)
 
 
 def memory_for(devices: Sequence[Any]) -> int:

@@ -77,6 +77,7 @@ def checkpoint_header(header: Header) -> Header:
     record, corrected = header["identity"], header["control_variates"]
     began_with = {
         "localization": 1.0,
+        "num_steps": 4000,
         "batch_size": record["batch_size"],
         "control_variates": corrected,
         "order of arrays": header.get("first_order"),
@@ -216,6 +217,7 @@ def _inspections(record: Arrays, group: Group, today: Today) -> Arrays:
             "explored": old.get("virial", unknown) / today.dimension,
             "blur": old.get("blur", unknown),
             "cooling": np.zeros_like(unknown),
+            "correction": np.zeros_like(unknown),
         },
         "anchor": {
             "descent": unknown if today.drop else old["descent"],  # it was of the slope at w*

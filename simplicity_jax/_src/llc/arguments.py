@@ -19,6 +19,7 @@ from simplicity_jax._src.samplers.adaptive import adaptive
 from simplicity_jax._src.samplers.base import Sampler
 
 Observables = dict[str, jax.tree_util.Partial]
+DEFAULT_STEPS, _SHORT_RUN = 4000, 1000
 _DEFAULT_DRAWS = 1000
 _LONGEST_TUNING = 2000  # steps, where num_steps is only a ceiling
 _MOST_IDLE = 2**22  # frozen weights that a chain carries, to spare another compilation
@@ -40,10 +41,13 @@ def read_observables(observables: Any) -> Observables:
     }
 
 
-def read_schedule(options: Mapping[str, Any], watched: Observables) -> Schedule:
+def read_schedule(options: Mapping[str, Any], watched: Observables, sampler: Sampler) -> Schedule:
     names = "num_chains", "num_steps", "burn_in", "thin", "tolerance"
     num_chains, num_steps, burn_in, thin, tolerance = map(options.get, names)
-    num_steps = check_count("num_steps", num_steps)
+    is_open = num_steps is None and burn_in is None and tolerance is None
+    # Observables need the draws, and some samplers a program for each length.
+    short_run = _SHORT_RUN if is_open and not watched and not sampler.static_lengths else None
+    num_steps = check_count("num_steps", DEFAULT_STEPS if num_steps is None else num_steps)
     check_size(28, num_steps=num_steps)
     check_size(20, num_chains=(num_chains := check_count("num_chains", num_chains)))
     check_size(30, num_steps=num_steps, num_chains=num_chains)
@@ -61,7 +65,14 @@ def read_schedule(options: Mapping[str, Any], watched: Observables) -> Schedule:
     default_thin = math.ceil((num_steps - burn_in) / _DEFAULT_DRAWS)
     thin = default_thin if thin is None else check_count("thin", thin)
     thin = thin if watched else None
-    return Schedule(num_steps, burn_in, thin, tolerance, drops_half)
+    return Schedule(num_steps, burn_in, thin, tolerance, drops_half, short_run)
+
+
+def with_fixed_length(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For runs that must all be of one length."""
+    return (
+        {**options, "num_steps": DEFAULT_STEPS} if options.get("num_steps") is None else {**options}
+    )
 
 
 def read_nbeta(nbeta: Any, n: int) -> Any:
@@ -81,7 +92,8 @@ def read_objective(
     order = options.get("order of arrays")  # a checkpoint may need its own
     selection = select_weights(options["mask"], params, 0 if order else _MOST_IDLE)
     selection = {name: selection[name] for name in order or () if name in selection} | selection
-    arithmetic = Arithmetic(parts, dtype, options["matmul_precision"])
+    precision = "highest" if options["matmul_precision"] == "auto" else options["matmul_precision"]
+    arithmetic = Arithmetic(parts, dtype, precision)
     return build_objective(loss_fn, params, selection, data, arithmetic, options["devices"])
 
 

@@ -154,10 +154,11 @@ def of_chains(then: Any, *asks: Ask, **options: Any) -> Stage:
 
 
 HERE, AGAIN = Ask(paired=True), Ask(second_batch=True, paired=True)
+ROUGHLY_HERE = HERE._replace(coarse=True)
 _REWRITES: Any = {"owns": "walkers", "frequent": True}
 
 BEGIN = of_chains(_start, Ask("anchor", paired=True), reads=READS[:2], owns="walkers", stream=START)
-MOVE = of_chains(_step, HERE, moves=True, stream=STEP, log="trace", **_REWRITES)
+MOVE = of_chains(_step, ROUGHLY_HERE, moves=True, stream=STEP, log="trace", **_REWRITES)
 RETUNE = of_chains(_adapt, HERE, stream=ADAPT, **_REWRITES)
 PROBE_AND_RETUNE = RETUNE._replace(asks=(HERE, AGAIN, Ask(_probe, paired=True)))
 OBSERVE = of_chains(_observe, log="observables")

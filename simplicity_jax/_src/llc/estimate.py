@@ -35,7 +35,7 @@ def estimate_llc(
     baseline: Literal["mode", "start"] | None = None,
     sampler: Sampler | None = None,
     num_chains: int = 4,
-    num_steps: int = 4000,
+    num_steps: int | None = None,
     burn_in: int | None = None,
     tolerance: float | None = None,
     batch_size: int | None = None,
@@ -46,7 +46,7 @@ def estimate_llc(
     control_variates: bool | None = None,
     microbatches: int = 1,
     compute_dtype: Any = None,
-    matmul_precision: str | None = "highest",
+    matmul_precision: str | None = "auto",
     devices: Devices = None,
     chains_at_once: int | None = None,
     driver: Literal["auto", "scan", "host"] = "auto",
@@ -76,7 +76,8 @@ def estimate_llc(
       baseline: "mode", the default; or "start", which takes L(w*) for L(m), as published.
       sampler: from `samplers`. The default, `samplers.adaptive()`, tunes itself.
       num_chains: independent chains.
-      num_steps: steps per chain, burn-in included.
+      num_steps: steps per chain, burn-in included. The default is 4,000. With no `burn_in`,
+        `tolerance` or `observables`, a direct call ends after 1,000 if it is `ok` and within 3%.
       burn_in: steps left out of the estimate. The default is half of them.
       tolerance: stop once the trace has settled and the standard error is this share of the
         estimate, with `num_steps` as the ceiling. A run that ends above it is `IMPRECISE`.
@@ -88,11 +89,13 @@ def estimate_llc(
         such as "Dense_0" or "*/kernel", an NNX filter, or a list of patterns and filters.
       observables: name to `fn(params)`, recorded after burn-in.
       thin: steps between draws of the observables. The default keeps at most 1,000 draws.
-      control_variates: subtract each batch's gradient error at the baseline, at a second gradient
-        per step. They are on where there is such an error, except for a fixed sampler from "start".
+      control_variates: subtract each batch's gradient error at the baseline. The chains then share
+        their batches, and that one more gradient per step. They are on where there is such an
+        error, except for a fixed sampler from "start".
       microbatches: accumulate each gradient over this many equal parts of the batch.
       compute_dtype: cast weights and data to this for `loss_fn`. Chains stay in float32.
       matmul_precision: for `jax.default_matmul_precision`; None keeps the caller's setting.
+        "auto" is "highest", but on an accelerator the steps take TF32 if a trial shows no harm.
       devices: a list of devices or a mesh to spread the chains over.
       chains_at_once: chains vectorised per device; the others wait their turn.
       driver: "scan" compiles loops of steps, and "host" calls the gradient step by step.

@@ -1,5 +1,6 @@
 """From a step's number to its batch, and from there to the one call of the model's gradient."""
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -40,21 +41,24 @@ class Query(NamedTuple):
 
 
 def draw(
-    layout: Layout, count: int | None, source: Any, chains: Int[Array, " chain"], at: Any
+    layout: Layout, count: int | None, source: Any, chains: Int[Array, "chain 2"], at: Any
 ) -> Draw:
     """`source` is a key and the data, and `at` a step and a stream.
 
-    With a `count`, the axes are (chain, step): hashing keys one by one costs as much as a small
-    model's step.
+    Each chain has its own number, and that of the chain whose batches it takes. With a `count`,
+    the axes are (chain, step): hashing keys one by one costs as much as a small model's step.
     """
 
-    def for_chain(shared: Any, chain: Array) -> Draw:
+    def for_chain(shared: Any, numbers: Array) -> Draw:
         (words, data), (step, stream) = shared
-        chain_key = jax.random.fold_in(as_key(words), chain)
+        chain_keys = jax.vmap(jax.random.fold_in, (None, 0))(as_key(words), numbers)
 
         def for_step(counter: Array) -> Draw:
-            keys = jax.random.split(jax.random.fold_in(chain_key, counter), 3)
-            return Draw(jax.random.key_data(keys[0]), data.draw(keys[1]), data.draw(keys[2]))
+            split = jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, counter), 3))
+            keys = split(chain_keys)
+            batches = jax.vmap(data.draw)(keys[1, 1:])
+            first, second = (jax.tree.map(operator.itemgetter(i), batches) for i in range(2))
+            return Draw(jax.random.key_data(keys[0, 0]), first, second)
 
         if count is None:
             return for_step(4 * step + stream)
@@ -63,38 +67,58 @@ def draw(
     return layout.on_each_chain(for_chain, (source, at), chains)
 
 
-def evaluate(layout: Layout, target: Target, query: Query, paired: Any) -> Answer:
+def evaluate(
+    layout: Layout, target: Target, query: Query, paired: Any, coarse: Any, there: Any = None
+) -> Answer:
     """A `paired` answer is measured against the anchor, on the same batch.
 
+    With control variates all chains take one batch, so one gradient at the anchor serves them
+    all. The host gives it as `there`, unless the anchor `rides_along`.
     From the host, every call runs the one compiled gradient. Inside a program it stands once.
     """
-    objective, (position, batch, shares) = target.objective, query
-    if shares is None:
-        shares = equal_shares(layout, target)
-
-    def gradient(at: Weights) -> Answer:
-        return layout.call(_gradient, objective, at, batch, shares)
-
-    twice = target.corrected.both(paired) if target.slope is not None else False
-    if twice is False:
-        here, there = gradient(position), None
-    elif layout.on_host(position):
-        here, there = gradient(position), gradient(layout.call(copies, target.anchor))
+    twice = is_twice(target, paired)
+    if rides_along(layout, target):
+        here, there = _call_gradient(layout, target, query, coarse, target.anchor)
+    elif twice is False or there is not None:
+        here = _call_gradient(layout, target, query, coarse)
     else:
         anchors = copies(layout, target.anchor)
 
-        def take(turn: Array, found: tuple[Answer, Answer]) -> tuple[Answer, Answer]:
-            return gradient(optax.tree.where(turn == 0, anchors, position)), found[0]
+        def gradient(position: Weights) -> Answer:
+            return _call_gradient(layout, target, query._replace(position=position), coarse)  # type: ignore[no-any-return]
 
-        blank = vary_like(zeros_of(gradient, position), position)
+        def take(turn: Array, found: tuple[Answer, Answer]) -> tuple[Answer, Answer]:
+            return gradient(optax.tree.where(turn == 0, anchors, query.position)), found[0]
+
+        blank = vary_like(zeros_of(gradient, query.position), query.position)
         first = 0 if twice is True else 1 - twice.astype(np.int32)
         here, there = jax.lax.fori_loop(first, 2, take, (blank, blank))
     if paired is False:
-        return here
+        return here  # type: ignore[no-any-return]
     needed = None if paired is True else paired
-    moved = None if there is None else (position, here.gradient, there)
-    *readings, corrected = layout.call(_pair, target, needed, here.losses, batch, moved)
-    return Answer(here.losses, here.gradient if there is None else corrected, *readings)
+    moved = None if twice is False else (query.position, here.gradient, there)
+    *readings, corrected = layout.call(_pair, target, needed, here.losses, query.batch, moved)
+    return Answer(here.losses, here.gradient if moved is None else corrected, *readings)
+
+
+def at_anchor(layout: Layout, target: Target, query: Query, coarse: Any) -> Answer:
+    anchors = layout.call(copies, target.anchor)
+    return _call_gradient(layout, target, query._replace(position=anchors), coarse)  # type: ignore[no-any-return]
+
+
+def is_twice(target: Target, paired: Any) -> Any:
+    """Whether an answer needs the gradient at the anchor too."""
+    return target.corrected.both(paired) if target.slope is not None else False
+
+
+def rides_along(layout: Layout, target: Target) -> bool:
+    """Whether the anchor is vectorised with the chains of each lane, as one more of them."""
+    return layout.width > 1 and target.corrected.is_on is not False
+
+
+def count_gradients(layout: Layout, target: Target, paired: Any) -> Any:
+    """That `evaluate` takes on each lane, if it is not given one."""
+    return layout.width + (rides_along(layout, target) or is_twice(target, paired))
 
 
 def equal_shares(layout: Layout, target: Target) -> Float[np.ndarray, "chain batch"]:
@@ -108,12 +132,46 @@ def copies(layout: Layout, tree: PyTree) -> PyTree:
     return layout.constrain(jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), tree))
 
 
-def _gradient(layout: Layout, objective: Objective, *query: Any) -> Answer:
-    return Answer(*layout.on_each_chain(Objective.gradient, objective, *query))
+def _call_gradient(
+    layout: Layout, target: Target, query: Query, coarse: Any, rider: Weights | None = None
+) -> Any:
+    if query.shares is None:
+        query = query._replace(shares=equal_shares(layout, target))
+    return when(
+        target.coarse.both(coarse),
+        lambda: layout.call(_gradient, target.objective.coarsened(), query, rider),
+        lambda: layout.call(_gradient, target.objective, query, rider),
+    )
 
 
-def _pair(layout: Layout, target: Target, needed: Array | None, *each: Any) -> Any:
-    return layout.on_each_chain(pair, (target, needed), *each)
+def _gradient(layout: Layout, objective: Objective, query: Query, rider: Weights | None) -> Any:
+    """With a `rider`, also its answer on each lane."""
+    if rider is None:
+        return Answer(*layout.on_each_chain(Objective.gradient, objective, *query))
+    lanes, width = layout.placement.num_lanes, layout.width
+
+    def by_lane(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: x.reshape(lanes, len(x) // lanes, *x.shape[1:]), tree)
+
+    def joined(tree: PyTree, places: slice = slice(None)) -> PyTree:
+        flat = jax.tree.map(lambda x: jax.lax.collapse(x[:, places], 0, 2), tree)
+        return layout.constrain(flat)
+
+    chains = by_lane(query)
+    extra = jax.tree.map(lambda x: x[:, :1], chains)._replace(
+        position=jax.tree.map(lambda w: jnp.broadcast_to(w, (lanes, 1, *w.shape)), rider)
+    )
+    everyone = joined(jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), chains, extra))
+    found = by_lane(_gradient(layout, objective, everyone, None))
+    return joined(found, slice(width)), joined(found, slice(width, None))
+
+
+def _pair(
+    layout: Layout, target: Target, needed: Array | None, losses: Array, batch: Batch, moved: Any
+) -> Any:
+    if moved is not None:
+        moved = *moved[:2], jax.tree.map(lambda x: x.repeat(layout.width, 0), moved[2])
+    return layout.on_each_chain(pair, (target, needed), losses, batch, moved)
 
 
 def pair(shared: tuple[Target, Any], losses: Array, batch: Batch, moved: Any) -> Any:
@@ -123,7 +181,7 @@ def pair(shared: tuple[Target, Any], losses: Array, batch: Batch, moved: Any) ->
     """
     target, needed = shared
 
-    def at_anchor() -> Array:
+    def anchors_losses() -> Array:
         return when(
             target.table is not None and target.tabled.is_on,
             lambda: like(losses, target.looked_up(batch)),
@@ -131,7 +189,7 @@ def pair(shared: tuple[Target, Any], losses: Array, batch: Batch, moved: Any) ->
         )
 
     def uncorrected() -> Array:
-        return when(needed is None or needed, at_anchor, lambda: losses)
+        return when(needed is None or needed, anchors_losses, lambda: losses)
 
     if moved is None:
         baseline = uncorrected()

@@ -12,7 +12,15 @@ import optax
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import like
-from simplicity_jax._src.llc.chains import AGAIN, HERE, LocalView, Team, Walker, of_chains
+from simplicity_jax._src.llc.chains import (
+    AGAIN,
+    HERE,
+    ROUGHLY_HERE,
+    LocalView,
+    Team,
+    Walker,
+    of_chains,
+)
 from simplicity_jax._src.llc.stages import Ask, Turn
 from simplicity_jax._src.llc.target import Answer, Target
 from simplicity_jax._src.objective.model import Weights
@@ -28,7 +36,7 @@ def virial(target: Target, position: Weights, here: Answer) -> Scalar:
 
 
 def _look(turn: Turn, target: Target, team: Team, walker: Walker) -> Readings:
-    position, (here,) = walker.position, turn.answers
+    position, here = walker.position, turn.answers[0]
     # Rounding a weight costs its curvature, the mean square of its gradient, times the error's.
     resolution, gradient = target.objective.resolution, target.with_prior(position, here.gradient)
     jolts = jax.tree.map(lambda g, w: 0.75 * resolution * g * w, gradient, position)
@@ -39,6 +47,7 @@ def _look(turn: Turn, target: Target, team: Team, walker: Walker) -> Readings:
         explored=virial(target, position, here),
         cooling=0 if scales is None else scales.cooling,
         distance=target.distance(position),
+        correction=here.excess - turn.answers[-1].excess,
         blur=target.inner(jolts, jolts) / 24 + target.nbeta * resolution * unchanged / 2,
     )
 
@@ -121,6 +130,7 @@ def _readings(target: Target, **values: Any) -> Readings:
 
 
 LOOK = of_chains(_look, HERE, log="looks")
+LOOK_TWICE = LOOK._replace(asks=(HERE, ROUGHLY_HERE))
 CHECK_ANCHOR = of_chains(
     _check_anchor, Ask("anchor", paired=True), Ask(_near_anchor, paired=True), log="anchor"
 )

@@ -25,15 +25,18 @@ from simplicity_jax._src.objective.objective import Objective
 # From here each copy of the gradient is slow to compile, and a step outlasts its dispatch.
 _LARGE_PROGRAM = 256  # operations
 _LARGE_MODEL = 2**23  # weights; separate programs hold fewer copies of them at once
-_COPIES_PER_CHAIN = 10
+_LONG_STEP = 2**22  # weights times examples, from which a gradient outlasts a step's dispatches
+_COPIES_PER_CHAIN, _COPIES_BETWEEN_STEPS = 10, 4
 
 
 class Layout(NamedTuple):
     placement: Placement
     width: int  # chains vectorised on each lane
+    in_lockstep: int  # rounds whose states the devices hold at once
     stepwise: bool  # the host calls the gradient's own program for every step
     frugal: bool  # spend time to hold fewer copies of the weights
     fixed_count: bool  # only a loop whose length is known when it is compiled is quick
+    has_tensor_cores: bool  # TF32 products would make a step quicker
     weight_specs: tuple[tuple[str, tuple[int, ...], PartitionSpec], ...]
 
     @property
@@ -122,20 +125,31 @@ def choose_layout(
     driver: str,
     chains_at_once: int | None,
     num_chains: int,
+    may_correct: bool,
 ) -> Layout:
     weights, size = objective.origin, optax.tree.size(objective.origin)
     work = max(size * objective.data.batch_size, cost.products)
     backend = habits(placement.device, "conv_general_dilated" in cost.primitives, work)
-    chain_bytes = _COPIES_PER_CHAIN * sum(w.nbytes for w in weights.values()) + 4 * cost.values
+    size_bytes = sum(w.nbytes for w in weights.values())
+    chain_bytes = _COPIES_PER_CHAIN * size_bytes + 4 * cost.values
     fitting = max(1, backend.memory // 2 // chain_bytes) if backend.vectorise else 1
     per_lane = math.ceil(num_chains / placement.num_lanes)
     rounds = math.ceil(per_lane / (chains_at_once or fitting))
-    is_large = cost.operations >= _LARGE_PROGRAM or size >= _LARGE_MODEL
+    width = math.ceil(per_lane / rounds)
+    waiting = max(backend.memory // 2 - width * chain_bytes, 0) // (
+        _COPIES_BETWEEN_STEPS * width * size_bytes
+    )
+    in_lockstep = 1 if chains_at_once else min(rounds, 1 + waiting)
+    # Only the host can hand the gradient at the anchor from one round to the next.
+    shares = may_correct and in_lockstep > 1 and work >= _LONG_STEP
+    is_large = cost.operations >= _LARGE_PROGRAM or size >= _LARGE_MODEL or shares
     return Layout(
         placement,
-        math.ceil(per_lane / rounds),
+        width,
+        in_lockstep,
         driver == "host" or (driver == "auto" and (backend.loops_are_slow or is_large)),
         size >= _LARGE_MODEL and placement.device.platform == "cpu",
         backend.branches_are_slow,
+        backend.products_are_slow,
         tuple((name, w.shape, spec) for name, w in weights.items() if (spec := spec_of(w))),
     )

@@ -25,6 +25,7 @@ from simplicity_jax._src.llc.target import Target
 
 # Faults that more steps may cure.
 _MAY_PASS = (Status.NOT_SETTLED, Status.OVERHEATED, Status.UNEXPLORED, Status.IMPRECISE)
+_SHORT_RUN_ERROR = 0.015  # so that two standard errors are within 3%
 
 
 def run_in_program(plan: Plan) -> LLCResult:
@@ -62,15 +63,19 @@ def _new_chains(plan: Plan, sink: Sink | None) -> Chains:
 
 
 def _is_enough(schedule: Schedule, facts: Facts, record: Record, stop: int) -> bool:
-    """Two stops in a row must agree. One alone would be picked for an error low by chance."""
+    def judged(step: int) -> dict[str, Any]:
+        return summarize(record, facts, schedule.window(step), schedule.tolerance)
+
+    if schedule.short_run:
+        return bool((found := judged(stop))["ok"]) and _is_precise(found, _SHORT_RUN_ERROR)
+    # Two stops in a row must agree. One alone would be picked for an error low by chance.
     index = schedule.stops.index(stop)
     last_two = schedule.stops[index - 1 : index + 1]
-    return index > 0 and all(_is_precise(schedule, facts, record, step) for step in last_two)
+    return index > 0 and all(_is_precise(judged(step), schedule.tolerance) for step in last_two)
 
 
-def _is_precise(schedule: Schedule, facts: Facts, record: Record, stop: int) -> bool:
-    found = summarize(record, facts, schedule.window(stop), schedule.tolerance)
-    evidence, allowed = found["diagnostics"], schedule.tolerance * abs(found["llc"])
+def _is_precise(found: dict[str, Any], tolerance: float | None) -> bool:
+    evidence, allowed = found["diagnostics"], tolerance * abs(found["llc"])
     drifting = abs(evidence.drift) > max(2 * evidence.drift_stderr, allowed)
     return not (np.isin(found["status"], _MAY_PASS).any() or drifting or found["stderr"] > allowed)
 
@@ -83,7 +88,8 @@ def _facts(plan: Plan, state: State) -> Facts:
     nbeta, (dimension, norm) = target.nbeta, plan.layout.call(_extent, target, mixes_chains=True)
     if not plan.traced:
         survey, nbeta, dimension, norm = jax.device_get((survey, nbeta, dimension, norm))
-    return Facts(survey, nbeta, dimension, norm, survey.gates["pass"] * tilts * nbeta / examples)
+    bias = survey.gates["pass"] * tilts * nbeta / examples
+    return Facts(survey, nbeta, dimension, norm, bias, target.corrected.is_on)
 
 
 def _extent(layout: Any, target: Target) -> Any:
@@ -102,6 +108,7 @@ def _result(
     chosen = {
         "batch_size": plan.objective.data.batch_size,
         "control_variates": target.corrected.is_on,
+        "tensor_cores": target.coarse.is_on,
         "exact_pass": plan.passes.exact,
         "dimension": facts.dimension,
         "devices": layout.placement.mesh.size if layout.placement.mesh else 1,

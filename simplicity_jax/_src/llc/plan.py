@@ -18,6 +18,7 @@ from simplicity_jax._src.llc.layout import Layout, choose_layout
 from simplicity_jax._src.llc.localization import read_localization
 from simplicity_jax._src.llc.preparation import ladder, mode, scouts, sizes
 from simplicity_jax._src.llc.preparation.passes import Pass, plan_pass
+from simplicity_jax._src.llc.preparation.precision import try_tensor_cores
 from simplicity_jax._src.llc.preparation.prior import ADD_PAIR
 from simplicity_jax._src.llc.preparation.stiffness import find_stiffness
 from simplicity_jax._src.llc.preparation.survey import ADD_FALL, EXAMINE_ARRAY, GLANCE, new_survey
@@ -47,6 +48,8 @@ class Plan:
     relative: Any  # False, True, or a traced choice
     baseline: str
     control_variates: bool | None  # None: where batches differ
+    may_correct: bool
+    tries_tensor_cores: bool
     traced: bool
     matters_from: float = sizes.MATTERS_FROM
 
@@ -68,6 +71,7 @@ class Plan:
             "compute_dtype": arithmetic.compute_dtype and arithmetic.compute_dtype.name,
             "matmul_precision": arithmetic.matmul_precision,
             **({"tolerance": schedule.tolerance} if schedule.tolerance else {}),
+            **({"short_run": schedule.short_run} if schedule.short_run else {}),
             **({"relative": True} if self.relative is True else {}),
         } | {
             name: value
@@ -88,7 +92,8 @@ class Plan:
             "nbeta": _as_array(self.nbeta, dtype),
             "localization": _as_array(1 if self.localization is None else self.localization, dtype),
             "relative": np.False_,
-            "corrected": Switch(np.False_),
+            "corrected": Switch(np.True_ if self.may_correct else Static(False)),
+            "coarse": Switch(np.False_ if self.tries_tensor_cores else Static(False)),
             "tabled": Switch(np.False_),
             "units": None if is_plain else objective.spread(np.ones_like(survey.forceless, dtype)),
         }
@@ -134,6 +139,8 @@ class Plan:
             tape += self._stiffness("stiffness")
         if self.baseline == "mode":
             tape += mode.descend(self.passes, self.layout.round_size, steps)
+        if self.tries_tensor_cores:
+            tape += try_tensor_cores(ladder.rung_steps(steps))
         return [*tape, repeat(ADD_PAIR, max(steps // _STEPS_PER_PAIR, 1), "prior")]
 
     def cue(self, first_chain: int) -> Cue:
@@ -154,19 +161,11 @@ class Plan:
 
     def _wishes(self, dtype: np.dtype) -> dict[str, Any]:
         """What the preparation is to do, as arrays, so that all plans share its programs."""
-        sampler, asked, is_whole = (
-            self.team.sampler,
-            self.control_variates,
-            self.objective.data.whole,
-        )
-        prefers = sampler.prefers_control_variates and self.passes.exact
-        from_mode = self.baseline == "mode"
         return {
-            "may correct": np.bool_(asked is None and (from_mode or prefers) and not is_whole),
-            "must correct": np.bool_(asked and not is_whole),
+            "must correct": np.bool_(bool(self.control_variates)),
             "exact pass": np.bool_(self.passes.exact),
-            "mode": np.bool_(from_mode),
-            "stiffness": np.bool_(sampler.uses_stiffness),
+            "mode": np.bool_(self.baseline == "mode"),
+            "stiffness": np.bool_(self.team.sampler.uses_stiffness),
             "matters from": dtype.type(self.matters_from),
         }
 
@@ -182,9 +181,9 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     """`options` are those of `estimate_llc`, all of them."""
     key, sampler = check_key(key), arguments.read_sampler(options["sampler"])
     watched = arguments.read_observables(options["observables"])
-    schedule = arguments.read_schedule(options, watched)
+    schedule = arguments.read_schedule(options, watched, sampler)
     check_choice("baseline", baseline := options["baseline"] or "mode", ("mode", "start"))
-    check_choice("control_variates", options["control_variates"], (None, True, False))
+    check_choice("control_variates", asked := options["control_variates"], (None, True, False))
     check_choice("driver", driver := options["driver"], ("auto", "scan", "host"))
     at_once = options["chains_at_once"]
     at_once = at_once if at_once is None else check_count("chains_at_once", at_once)
@@ -212,20 +211,29 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     if not hasattr(options["observables"], "sink"):
         arguments.check_draws(objective, watched, schedule, num_chains)
     lengths = Static((schedule.burn_in, schedule.num_steps)) if sampler.static_lengths else None
+    passes = plan_pass(objective.data, num_losses, schedule.num_steps, nbeta)
+    is_preferred = baseline == "mode" or (sampler.prefers_control_variates and passes.exact)
+    may_correct = bool(is_preferred if asked is None else asked) and not objective.data.whole
+    driver = "host" if feed else driver
+    layout = choose_layout(objective, cost, placement, driver, at_once, num_chains, may_correct)
+    is_free = options["matmul_precision"] == "auto" and options["compute_dtype"] is None
+    tries_tensor_cores = is_free and layout.has_tensor_cores
     return Plan(
         objective,
         feed,
         batch,
         Team(chain_key, sampler, watched, lengths, type(sampler)),
-        choose_layout(objective, cost, placement, "host" if feed else driver, at_once, num_chains),
-        schedule,
-        plan_pass(objective.data, num_losses, schedule.num_steps, nbeta),
+        layout,
+        dataclasses.replace(schedule, looks_twice=tries_tensor_cores),
+        passes,
         num_chains,
         nbeta,
         gamma,
         relative,
         baseline,
-        options["control_variates"],
+        asked,
+        may_correct,
+        tries_tensor_cores,
         traced,
     )
 

@@ -129,7 +129,7 @@ def _largest_on_any_host(*numbers: int) -> list[int]:
 
 def _identify(plan: Plan) -> Identity:
     objective, batch, data = plan.objective, plan.first_batch, plan.objective.data
-    settings = dict.fromkeys(("tolerance", "relative")) | plan.settings
+    settings = dict.fromkeys(("tolerance", "relative", "short_run")) | plan.settings
     gamma = None if plan.localization is None else float(plan.localization)
     settings |= {"nbeta": float(plan.nbeta), "localization": gamma}
     settings["control_variates"] = None if data.whole else plan.control_variates

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
 from simplicity_jax._src.core.checks import is_float
+from simplicity_jax._src.core.keys import is_key
 from simplicity_jax._src.io.identity import on_host
 from simplicity_jax._src.llc.chains import REPORT, Walker
 from simplicity_jax._src.llc.judging.summary import Record
 from simplicity_jax._src.llc.plan import Plan
-from simplicity_jax._src.llc.run.host import Host
+from simplicity_jax._src.llc.run.host import Host, Shared, single_steps
 from simplicity_jax._src.llc.sink import Sink
 from simplicity_jax._src.llc.stages import Cue, Stage
 
@@ -65,8 +67,10 @@ class Chains:
         if self.is_over:
             return reached
         for stop in (stop for stop in stops if stop >= reached):
-            for chains in self.rounds:
-                self.advance(chains, stop, offer, bar)
+            for group in (groups := self._groups()):
+                self.advance(group, stop, offer, bar)
+                for chains in group * (len(groups) > 1):  # the devices have room for one group
+                    chains.walkers = jax.tree.map(_parked, chains.walkers)
             if stop == stops[-1] or is_enough(self.record, stop):
                 break
         for chains in self.rounds:
@@ -74,28 +78,41 @@ class Chains:
         offer(self)
         return stop
 
-    def advance(self, chains: Round, stop: int, offer: Offer, bar: tqdm) -> None:
-        plan, cue = self.plan, self.plan.cue(chains.first_chain)
-        chains.walkers = plan.layout.place(chains.walkers)
-        for rows in plan.schedule.rows(plan.team.sampler, cue, chains.step, stop):
-            self._play(chains, rows)
-            steps = sum(numbers.count for stage, numbers in rows if stage.moves)
-            chains.step += steps
+    def advance(self, group: list[Round], stop: int, offer: Offer, bar: tqdm) -> None:
+        """Rounds that are at the same step."""
+        plan = self.plan
+        for chains in group:
+            chains.walkers = plan.layout.place(chains.walkers)
+        for rows in plan.schedule.rows(plan.team.sampler, plan.cue(0), group[0].step, stop):
+            for stage, cue in rows:
+                self._play(group, stage, cue)
+            steps = sum(cue.count for stage, cue in rows if stage.moves)
+            for chains in group:
+                chains.step += steps
+                bar.update(steps * chains.count)
             bar.set_postfix_str("", refresh=False)
-            bar.update(steps * chains.count)
             offer(self)
-        if chains.walkers is not None:
-            self._play(chains, [(REPORT, cue._replace(slot=0))])
-            if stop == plan.schedule.num_steps:
-                chains.walkers = None  # which frees its memory for the next round
+        self._play([x for x in group if x.walkers is not None], REPORT, Cue(slot=0, spread=1))
+        for chains in group * (stop == plan.schedule.num_steps):
+            chains.walkers = None  # which frees its memory for the next group
 
-    def _play(self, chains: Round, rows: list[tuple[Stage, Cue]]) -> None:
-        """The host holds the only reference to the walkers, so that a step can use them up."""
-        self.host.state["walkers"], chains.walkers = chains.walkers, None
-        for stage, cue in rows:
-            cue = Cue(*np.array(cue, np.int32))
-            self.host.play_row(stage, cue, functools.partial(self._note, chains))
-        chains.walkers = self.host.state.pop("walkers")
+    def _groups(self) -> list[list[Round]]:
+        size = self.plan.layout.in_lockstep
+        alike = [list(rounds) for _, rounds in itertools.groupby(self.rounds, lambda x: x.step)]
+        return [rounds[i : i + size] for rounds in alike for i in range(0, len(rounds), size)]
+
+    def _play(self, group: Sequence[Round], stage: Stage, cue: Cue) -> None:
+        """Step by step where that lets the rounds share the gradient at the anchor."""
+        host, cue = self.host, Cue(*np.array(cue, np.int32))
+        shares = len(group) > 1 and host.layout.stepwise and host.target.corrected.is_on
+        for part in single_steps(cue) if shares else [cue]:
+            shared: Shared = {} if shares else None
+            for chains in group:
+                own = part._replace(first_chain=np.int32(chains.first_chain))
+                # The host holds the only reference to the walkers, so that a step can use them up.
+                host.state["walkers"], chains.walkers = chains.walkers, None
+                host.play_row(stage, own, functools.partial(self._note, chains), shared)
+                chains.walkers = host.state.pop("walkers")
 
     def _note(self, chains: Round, stage: Stage, cue: Cue, log: PyTree) -> None:
         if stage.log:
@@ -121,6 +138,10 @@ class Chains:
         slots = slice(cue.slot, cue.slot + cue.count)
         for rows, x in zip(*map(jax.tree.leaves, (self._record[name], log)), strict=True):
             rows[real, slots] = x[: chains.count, : cue.count]
+
+
+def _parked(x: Any) -> Any:
+    return x if is_key(x) else on_host(x)
 
 
 def _blank(shape: tuple[int, int], like: Any) -> np.ndarray:

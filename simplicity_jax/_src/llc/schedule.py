@@ -37,14 +37,17 @@ class Schedule:
     thin: int | None = None  # None without observables
     tolerance: float | None = None  # with one, the run may end at any of `stops`
     drops_half: bool = False  # whether to leave out half of a run that outlasts two burn-ins
+    # The run begins as one of this many steps, and may end as that. If it goes on, it tunes again.
+    short_run: int | None = None
+    looks_twice: bool = False  # with TF32 products too, to correct the trace
 
     @functools.cached_property
     def look_steps(self) -> list[int]:
-        return sorted({*self._spaced(*_LOOKS), *self.stops})
+        return sorted({*self._spaced(*_LOOKS), *self.stops, *self._short_steps(*_LOOKS)})
 
     @functools.cached_property
     def inspection_steps(self) -> list[int]:
-        return self._spaced(*_INSPECTIONS)
+        return self._short_steps(*_INSPECTIONS) + self._spaced(*_INSPECTIONS)
 
     @property
     def draw_steps(self) -> range:
@@ -52,6 +55,8 @@ class Schedule:
 
     @property
     def stops(self) -> list[int]:
+        if self.short_run:
+            return [self.short_run, self.num_steps]
         early = self.inspection_steps[_FIRST_STOP - 1 : -1 : _INSPECTIONS_PER_STOP]
         return [*(early if self.tolerance else ()), self.num_steps]
 
@@ -66,7 +71,7 @@ class Schedule:
         """What counts of a run that ends at `stop`."""
         dropped = max(stop // 2 - self.burn_in, 0) * self.drops_half
         skipped = dropped // (self.thin or 1)  # draws, so that the first kept step has one
-        start = self.burn_in + skipped * (self.thin or 1)
+        start = self._lengths(stop - 1)["burn_in"] + skipped * (self.thin or 1)
         looks, inspections = (
             range(bisect.bisect_right(steps, start), bisect.bisect_right(steps, stop))
             for steps in (self.look_steps, self.inspection_steps)
@@ -76,14 +81,14 @@ class Schedule:
 
     def rows(self, sampler: Sampler, cue: Cue, start: int, stop: int) -> Iterator[list[Row]]:
         """From step `start` to `stop`, in groups. A run can be saved after any group."""
-        cue = cue._replace(burn_in=self.burn_in, num_steps=self.num_steps)
-        after = [(inspection.LOOK, self.look_steps)]
+        after = [(inspection.LOOK_TWICE if self.looks_twice else inspection.LOOK, self.look_steps)]
         after += [
             (stage, self.inspection_steps)
             for stage in (inspection.CHECK_ANCHOR, inspection.CHECK_STEP)
         ]
         slots = [(stage, {step: i for i, step in enumerate(steps)}) for stage, steps in after]
         while start < stop:
+            cue = cue._replace(**self._lengths(start))
             group = [(chains.BEGIN, cue)] * (start == 0)
             group += [(chains.OBSERVE_ANCHOR, cue._replace(slot=0))] * (
                 start == 0 and bool(self.thin)
@@ -99,6 +104,15 @@ class Schedule:
                 if start in at
             ]
             yield group
+
+    def _lengths(self, step: int) -> dict[str, int]:
+        """Of the run that this step belongs to."""
+        if self.short_run and step < self.short_run:
+            return {"burn_in": self.short_run // 2, "num_steps": self.short_run}
+        return {"burn_in": self.burn_in, "num_steps": self.num_steps}
+
+    def _short_steps(self, most: int, least: int) -> list[int]:
+        return Schedule(**self._lengths(0))._spaced(most, least) if self.short_run else []  # type: ignore[arg-type]
 
     def _spaced(self, most: int, least: int) -> list[int]:
         """Steps after burn-in, at the ends of blocks; the last is `num_steps`."""

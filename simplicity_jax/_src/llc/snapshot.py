@@ -98,6 +98,8 @@ def _read_target(plan: Plan, target: Target, arrays: Arrays) -> Target:
     put, found = plan.layout.placement.put, {"stiffness": _read_stiffness(plan, arrays)}
     for name, blank in vars(target).items():
         prefix = f"target[{name!r}]"
+        if isinstance(blank, Switch) and blank.is_on is False:  # this plan rules it out
+            continue
         if (value := arrays.get(prefix, _read_weights(plan, arrays, prefix))) is not None:
             value = put(value, target.origin if name in _SHARDED_AS_WEIGHTS else None)
             found[name] = Switch(value) if isinstance(blank, Switch) else value  # type: ignore[assignment]

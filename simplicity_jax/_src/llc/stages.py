@@ -56,6 +56,7 @@ class Ask(NamedTuple):
     where: Callable[..., Any] | Literal["walker", "anchor"] = "walker"
     second_batch: bool = False
     paired: bool = False  # whether to measure against the anchor
+    coarse: bool = False  # whether it only steers, so that TF32 products may do
     zeroed: bool = False  # whether the weights that `mask` freezes are zero
     along: float = 0.0  # for `where`, so that points on one line share its program
 

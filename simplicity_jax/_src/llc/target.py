@@ -27,6 +27,7 @@ class Target(struct.PyTreeNode):
     anchor: Weights  # where the trace is measured from: the mode once that is found, or else w*
     corrected: Switch  # whether control variates are on
     tabled: Switch  # whether the losses at the anchor are looked up
+    coarse: Switch  # whether the steps' gradients take TF32 products
     units: Weights | None = None
     slope: Weights | None = None  # the gradient of L at the anchor, from a pass over the data
     table: Float[Array, "batch rows"] | None = None  # the losses of that pass

@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.extend
 
-_MOST_PRODUCTS = 2**30  # multiplications in one forward pass of a default batch
+# Exact gradients need no control variate and mix faster, so they may cost this many batches.
+WORTH_OF_EXACT = 4
+_MOST_PRODUCTS = 2**24  # multiplications in one forward pass of a default batch
 _MOST_VALUES = 2**26  # that it keeps for the gradient
 _FEWEST_EXAMPLES = 64  # fewer are too noisy to save time
 _MEMORY_VALUES = 2**30  # past which even those are too many
@@ -23,11 +25,13 @@ class Cost:
     values: int = 0  # a bound on how many the gradient keeps
     primitives: frozenset[str] = frozenset()
 
-    def affordable_batch(self, batch_size: int) -> int:
+    def affordable_batch(self, batch_size: int, is_whole: bool) -> int:
         """`batch_size`, or a power of two below it. No device plays a part, so runs can move."""
         products, values = max(self.products, 1) / batch_size, max(self.values, 1) / batch_size
-        quick = max(min(_MOST_PRODUCTS / products, _MOST_VALUES / values), _FEWEST_EXAMPLES)
-        size = max(min(quick, _MEMORY_VALUES / values), 1)
+        quick = min(_MOST_PRODUCTS / products, _MOST_VALUES / values)
+        if is_whole and batch_size <= WORTH_OF_EXACT * quick:
+            quick = batch_size
+        size = max(min(max(quick, _FEWEST_EXAMPLES), _MEMORY_VALUES / values), 1)
         return batch_size if size >= batch_size else 2 ** int(math.log2(size))
 
 

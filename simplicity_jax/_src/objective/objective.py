@@ -85,6 +85,9 @@ class Objective(struct.PyTreeNode):
     def with_frozen(self, frozen: Weights) -> "Objective":
         return self.replace(model=self.model.replace(fixed=self.model.fixed | frozen))
 
+    def coarsened(self) -> "Objective":
+        return self.replace(arithmetic=self.arithmetic._replace(matmul_precision="tensorfloat32"))
+
     def without_loss(self) -> "Objective":
         """For programs that need only the weights' structure, and so serve any loss and data."""
         return self.replace(fn=None, data=self.data.replace(source=None), mean_weight=None)
@@ -142,7 +145,7 @@ class Objective(struct.PyTreeNode):
         return Survey(cost, len(losses), weights is not None)
 
     def with_affordable_batch(self, batch: Batch) -> "Objective":
-        size = self.survey(batch).cost.affordable_batch(self.data.batch_size)
+        size = self.survey(batch).cost.affordable_batch(self.data.batch_size, self.data.whole)
         return self.replace(
             data=self.data.replace(batch_size=size + -size % self.arithmetic.microbatches)
         )

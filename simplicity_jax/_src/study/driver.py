@@ -21,7 +21,7 @@ import numpy as np
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.io.identity import Identity, Record, fingerprint, identify
 from simplicity_jax._src.llc.analyses.calibration import Calibration
-from simplicity_jax._src.llc.arguments import read_nbeta, read_sampler
+from simplicity_jax._src.llc.arguments import read_nbeta, read_sampler, with_fixed_length
 from simplicity_jax._src.llc.estimate import quietly, with_defaults
 from simplicity_jax._src.llc.localization import Relative, read_localization
 from simplicity_jax._src.llc.plan import Plan, make_plan
@@ -69,14 +69,17 @@ class Study:
     ) -> None:
         self.checkpoints, self.store, self._executor, self.bar = checkpoints, store, executor, bar
         words = np.asarray(jax.random.key_data(check_key(key)))
-        self.work = jobs.Work(uuid.uuid4().hex, words, loss_fn, by, options, is_shared)
+        fixed = with_fixed_length(options)
+        self.work = jobs.Work(uuid.uuid4().hex, words, loss_fn, by, fixed, is_shared)
         self.subjects: dict[Label, Subject] = {}
         self.unread: dict[Label, Exception] = {}
         self.calibration: Calibration | None = None
         self.failures: dict[Cell, str] = {}
         # The digest under which an older release may have stored a cell, or None.
         self.older_digest: Callable[[Cell], str | None] = lambda cell: None
-        self.keeps_steps = "num_steps" in options  # or else the calibration chooses them
+        self.keeps_steps = (
+            options.get("num_steps") is not None
+        )  # or else the calibration chooses them
         self._load = functools.lru_cache(1)(lambda step: checkpoints[step].load())
         self._costs: dict[Any, Cost] = {}
 

@@ -14,8 +14,9 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, check_callable, count_examples, widen
+from simplicity_jax._src.core.convolutions import with_plain_convolutions
 from simplicity_jax._src.llc.analyses.influence import susceptibility_from
-from simplicity_jax._src.llc.arguments import read_schedule
+from simplicity_jax._src.llc.arguments import read_sampler, read_schedule
 from simplicity_jax._src.llc.estimate import estimate_llc, with_defaults
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.objective.weighted import Weighted
@@ -46,7 +47,7 @@ class Probes:
 
     def thin(self, options: Mapping[str, Any]) -> int:
         given = with_defaults(options)
-        schedule = read_schedule(given, {})
+        schedule = read_schedule(given, {}, read_sampler(given["sampler"]))
         return given["thin"] or math.ceil((schedule.num_steps - schedule.burn_in) / self.num_draws)
 
     def draws(self, stem: pathlib.Path, result: LLCResult) -> tuple[Array, Array]:
@@ -107,7 +108,8 @@ def _weighted(loss_fn: Any, examples: PyTree, model: Any) -> Weighted:
     # Whole chunks, since a remainder would compile the model twice.
     size = math.ceil(count / math.ceil(count / _ROWS_AT_ONCE))
     rows = np.arange(count + -count % size) % count
-    found = jax.lax.map(of_row, jax.tree.map(lambda x: x[rows], examples), batch_size=size)
+    padded = jax.tree.map(lambda x: x[rows], examples)
+    found = jax.lax.map(with_plain_convolutions(of_row), padded, batch_size=size)
     return jax.tree.map(lambda x: x[:count], found)  # type: ignore[no-any-return]
 
 

@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from simplicity_jax._src.core.checks import check_positive
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.io.folder import as_folder
+from simplicity_jax._src.llc.arguments import with_fixed_length
 from simplicity_jax._src.llc.choosing import shared_localization
 from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.judging.result import LLCResult
@@ -62,7 +63,7 @@ def llc_sensitivity(
         )
     if options.get("tolerance") is not None:
         raise ValueError("The runs of a grid have one length. Pass num_steps, not tolerance.")
-    data, options = read_once(data, options)
+    data, options = read_once(data, with_fixed_length(options))
     folder = options.pop("checkpoint_dir", None)
     if localization is None:
         lowest = None if nbeta is None else _axis("nbeta", nbeta).min()

@@ -48,6 +48,17 @@ def standard_error(draws: Draws, kept: Kept) -> Scalar:
     return error * (1 + 1.5 / (count - 1))
 
 
+def shared_variance(draws: Draws, kept: Kept) -> Scalar:
+    """What noise that is common to the chains, and new at each step, adds to their mean's variance.
+
+    Changes from step to step show it best, since they leave out each chain's slow wandering.
+    """
+    xp, changes = draws.__array_namespace__(), draws[:, 1:] - draws[:, :-1]
+    changes = xp.where(kept[:, None], changes, 0) / kept.sum()
+    between_chains = (changes.sum(0) ** 2).sum() - (changes**2).sum()
+    return xp.maximum(between_chains, 0) / (2 * draws.shape[1] ** 2)
+
+
 def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
     """The mean of the second half less that of the first, and its standard error."""
     xp = draws.__array_namespace__()

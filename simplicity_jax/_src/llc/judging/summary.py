@@ -27,6 +27,7 @@ class Facts(NamedTuple):
     dimension: Scalar
     norm: Scalar
     sampling_bias: Scalar  # the share of the estimate that comes from a pass over only a sample
+    shares_batches: Any  # whether all chains take the same
 
 
 def summarize(
@@ -44,12 +45,18 @@ def _summarize(
 ) -> dict[str, Any]:
     record, survey = _within(window, record), facts.survey
     trace, baseline = record["trace"]["excess"], record["trace"]["baseline"]
-    xp, draws = trace.__array_namespace__(), trace[:, window.start :].astype(float)
+    xp = trace.__array_namespace__()
+    # Where the steps take TF32 products, the float32 losses of the looks set the trace's level.
+    trace = (
+        trace + xp.nan_to_num(record["looks"]["correction"], posinf=0, neginf=0).mean(1)[:, None]
+    )
+    draws = trace[:, window.start :].astype(float)
     # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
     kept = (draws < 1e4 * (facts.dimension + 10)).all(1) & xp.isfinite(draws).all(1)
     kept &= xp.isfinite(record["looks"]["distance"][:, -1])
     draws = xp.where(kept[:, None], draws, 0)
     llc, stderr = draws.mean(1).mean(where=kept), statistics.standard_error(draws, kept)
+    stderr = xp.sqrt(stderr**2 + facts.shares_batches * statistics.shared_variance(draws, kept))
     found = _diagnose(record, facts, window, kept, llc)
     tuned = {name: x[:, 0] for name, x in record["tuned"].items()}
     seen = {

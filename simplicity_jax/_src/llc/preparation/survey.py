@@ -106,7 +106,7 @@ def _glance(turn: Turn, target: Target, survey: Survey) -> State:
     rounding = 10 * gap(nudged.gradient)
     is_noisy = gap(again.gradient) > rounding
     is_still = ~is_noisy & ~(optax.tree.norm(here.gradient) > rounding)
-    corrected = wishes["must correct"] | (wishes["may correct"] & is_noisy)
+    corrected = target.corrected.both(wishes["must correct"] | is_noisy)
     finite_gradient = target.problem.finite_arrays(here.gradient)
     finite_loss = jnp.isfinite(here.losses).all()
     cursor, _ = next_array(survey.moved)
@@ -117,7 +117,7 @@ def _glance(turn: Turn, target: Target, survey: Survey) -> State:
     }
     found = {"finite_loss": finite_loss, "finite_gradient": finite_gradient, "is_still": is_still}
     return {
-        "target": {"corrected": Switch(corrected)},
+        "target": {"corrected": target.corrected if corrected is False else Switch(corrected)},
         "survey": found | {"gates": gates, "cursor": cursor},
     }
 

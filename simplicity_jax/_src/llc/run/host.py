@@ -9,15 +9,26 @@ from jaxtyping import Array, Int, PyTree
 
 from simplicity_jax._src.core.control import settle
 from simplicity_jax._src.io.identity import on_host
-from simplicity_jax._src.llc.gradients import Draw, evaluate
+from simplicity_jax._src.llc.gradients import (
+    Draw,
+    Query,
+    at_anchor,
+    count_gradients,
+    evaluate,
+    is_twice,
+    rides_along,
+)
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.run import applying
 from simplicity_jax._src.llc.run.applying import Answers, Parts
 from simplicity_jax._src.llc.run.operations import Choice, blank_answers, operate, operations_of
-from simplicity_jax._src.llc.stages import BLOCK, Cue, Stage, State, Tape, Turn
+from simplicity_jax._src.llc.stages import BLOCK, Ask, Cue, Stage, State, Tape, Turn
+from simplicity_jax._src.llc.target import Answer, Target
 from simplicity_jax._src.objective.data import Batch, Feed
 
 Listener = Callable[[Stage, Cue, PyTree], None]  # of each row that is played, and its log
+# The answers at the anchor, for rounds that play one step of one stage in turn.
+Shared = dict[tuple[bool, bool], Answer] | None
 
 
 class Host:
@@ -34,21 +45,24 @@ class Host:
                     break
                 self.play_row(stages[index], Cue(*numbers), listener)
 
-    def play_row(self, stage: Stage, cue: Cue, listener: Listener) -> None:
+    def play_row(self, stage: Stage, cue: Cue, listener: Listener, shared: Shared = None) -> None:
         layout = self.layout
         fixed_count = BLOCK if layout.fixed_count and stage.moves else None
         if stage.frequent and not layout.stepwise and fixed_count in (None, cue.count):
             listener(stage, cue, self._play_whole(stage, cue, fixed_count))
+            for ask in stage.asks:
+                self._spend(int(cue.count) * count_gradients(layout, self.target, ask.paired))
         else:
-            for i in range(cue.count):
-                one = cue._replace(step=cue.step + i, slot=cue.slot + i, count=np.int32(1))
-                listener(stage, one, self._play_in_parts(stage, one))
-        cost = sum(1 + self.state["target"].corrected.both(ask.paired) for ask in stage.asks)
-        self.spent += int(cue.count) * cost * layout.round_size
+            for one in single_steps(cue):
+                listener(stage, one, self._play_in_parts(stage, one, shared))
 
-    def _play_in_parts(self, stage: Stage, cue: Cue) -> PyTree:
+    @property
+    def target(self) -> Target:
+        return self.state["target"]  # type: ignore[no-any-return]
+
+    def _play_in_parts(self, stage: Stage, cue: Cue, shared: Shared) -> PyTree:
         """Draw, take each gradient with the gradient's own program, and conclude."""
-        layout, state, target = self.layout, self.state, self.state["target"]
+        layout, state, target = self.layout, self.state, self.target
         drawn = applying.draw_for(layout, applying.key_of(stage, state), target, cue, stage.stream)
         if stage.of_chains and self._feed:  # a sampler may take gradients of its own
             second_batch = None if stage.moves else self._fill(drawn.second_batch)
@@ -56,13 +70,24 @@ class Host:
         turn = Turn(cue, drawn, ())
         for ask in stage.asks:
             query = applying.locate(layout, stage, ask, state, turn._replace(along=ask.along))
-            query = query._replace(batch=self._fill(query.batch))
-            asked = applying.with_scaled_weights(layout, target, 0.0) if ask.zeroed else target
-            answer = evaluate(layout, asked, query, ask.paired)
+            answer = self._answer(ask, query._replace(batch=self._fill(query.batch)), shared)
             turn = turn._replace(answers=(*turn.answers, answer))
         changes, log = applying.conclude(layout, stage, state, turn)
         self.state = applying.changed(state, settle(changes) if "target" in changes else changes)
         return log
+
+    def _answer(self, ask: Ask, query: Query, shared: Shared) -> Answer:
+        layout, target = self.layout, self.target
+        target = applying.with_scaled_weights(layout, target, 0.0) if ask.zeroed else target
+        known, name = {} if shared is None else shared, (ask.second_batch, ask.coarse)
+        needs_anchor = is_twice(target, ask.paired) and not rides_along(layout, target)
+        self._spend(count_gradients(layout, target, ask.paired) - (needs_anchor and name in known))
+        if needs_anchor and name not in known:
+            known[name] = at_anchor(layout, target, query, ask.coarse)
+        return evaluate(layout, target, query, ask.paired, ask.coarse, known.get(name))
+
+    def _spend(self, on_each_lane: int) -> None:
+        self.spent += on_each_lane * self.layout.placement.num_lanes
 
     def _play_whole(self, stage: Stage, cue: Cue, fixed_count: int | None) -> PyTree:
         """A row of a stage of chains, with its gradients, as one program."""
@@ -76,6 +101,11 @@ class Host:
         if self._feed is None or batch.examples is not None:
             return batch
         return self._feed.fill(jax.tree.map(on_host, batch))
+
+
+def single_steps(cue: Cue) -> list[Cue]:
+    one = cue._replace(count=np.int32(1))
+    return [one._replace(step=cue.step + i, slot=cue.slot + i) for i in range(cue.count)]
 
 
 def _under_plain_names(stage: Stage) -> Stage:

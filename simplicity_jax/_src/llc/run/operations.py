@@ -21,6 +21,7 @@ from simplicity_jax._src.llc.gradients import (
     Draw,
     Query,
     copies,
+    count_gradients,
     equal_shares,
     evaluate,
 )
@@ -30,6 +31,8 @@ from simplicity_jax._src.llc.run.applying import Answers
 from simplicity_jax._src.llc.stages import BLOCK, Ask, Cue, Stage, State, Turn
 from simplicity_jax._src.llc.target import Answer, Target
 from simplicity_jax._src.objective.model import Weights
+
+_TRACED = "excess", "baseline"  # what a step logs
 
 
 class Operation(NamedTuple):
@@ -99,7 +102,7 @@ class Outcome(NamedTuple):
     state: State
     answers: Answers
     logs: dict[Stage, PyTree]  # with the axes (chain, slot); zeros unless that stage concluded
-    spent: Int[Array, ""]  # gradients for each chain
+    spent: Int[Array, ""]  # gradients on each lane
 
 
 class _Walk(NamedTuple):
@@ -108,7 +111,7 @@ class _Walk(NamedTuple):
     position: Weights  # of the next gradient
     walkers: State  # of each stage that moves, without their positions
     answer: Answer  # the latest, unless the operation moves
-    trace: dict[str, Float[Array, "chain step"]]
+    trace: Float[Array, "step entry chain"]  # in one array, which one kernel writes
 
 
 def operate(
@@ -127,7 +130,7 @@ def operate(
     query = choice.switch(operator.locate, lambda due: due.spot, target.nbeta)
     walk = operator.take_gradients(query, count)
     state, logs = operator.conclude(walk)
-    spent = count * (1 + target.corrected.both(operator.is_paired))
+    spent = count * count_gradients(layout, target, operator.is_paired)
     return Outcome(state, operator.keep(walk.answer), logs, spent)
 
 
@@ -149,7 +152,10 @@ class _Operator:
         return self.choice.pick(lambda due: bool(due.ask and due.ask.paired))
 
     def draw(self, step: Any) -> Draw:
-        return jax.tree.map(lambda x: x[:, step], self.draws)
+        return jax.tree.map(
+            lambda x: jax.lax.dynamic_index_in_dim(x, step, 1, False, allow_negative_indices=False),
+            self.draws,
+        )
 
     def locate(self, due: Operation) -> Query:
         along = self.choice.pick(lambda due: due.ask.along if due.ask else 0.0)
@@ -161,6 +167,7 @@ class _Operator:
     def take_gradients(self, query: Query, count: Any) -> _Walk:
         layout, target, movers = self.layout, self.target, self.choice.movers
         paired = self.is_paired
+        coarse = self.choice.pick(lambda due: bool(due.ask and due.ask.coarse))
         mover = self.choice.pick(lambda due: 1 + movers.index(due.stage) if due.stage.moves else 0)
         factor = self.choice.pick(lambda due: 0.0 if due.ask and due.ask.zeroed else 1.0)
         if not isinstance(factor, float):
@@ -169,7 +176,8 @@ class _Operator:
         def take_gradient(step: Array, walk: _Walk) -> _Walk:
             choose = functools.partial(jnp.where, mover > 0)
             batch = jax.tree.map(choose, self.draw(step).batch, query.batch)
-            answer = evaluate(layout, target, Query(walk.position, batch, query.shares), paired)
+            asked = Query(walk.position, batch, query.shares)
+            answer = evaluate(layout, target, asked, paired, coarse)
             answer = _with_every_field(answer, target)
             uses = [lambda: walk._replace(answer=answer)]
             uses += [functools.partial(self._step, stage, step, answer, walk) for stage in movers]
@@ -178,8 +186,8 @@ class _Operator:
 
         owned = [stage.owns for stage in movers if stage.owns]
         walkers = {name: self.state[name]._replace(position=None) for name in owned}
-        blank = jnp.zeros((layout.round_size, BLOCK if movers else 0), target.nbeta.dtype)
-        trace = {"excess": blank, "baseline": blank}
+        shape = BLOCK if movers else 0, len(_TRACED), layout.round_size
+        trace = jnp.zeros(shape, target.nbeta.dtype)
         walk = _Walk(query.position, walkers, self.answers[-1], trace)  # type: ignore[arg-type]
         return jax.lax.fori_loop(0 * count, count, take_gradient, vary_like(walk, target.nbeta))
 
@@ -188,10 +196,13 @@ class _Operator:
         state = self.state | {name: walk.walkers[name]._replace(position=walk.position)}
         turn = Turn(self.cue._replace(step=self.cue.step + step), self.draw(step), (answer,))
         changes, log = applying.conclude(self.layout, stage, state, turn)
+        entries = jnp.stack([log[entry][:, 0] for entry in _TRACED])
         return walk._replace(
             position=changes[name].position,
             walkers=walk.walkers | {name: changes[name]._replace(position=None)},
-            trace=jax.tree.map(lambda rows, x: rows.at[:, step].set(x[:, 0]), walk.trace, log),
+            trace=jax.lax.dynamic_update_index_in_dim(
+                walk.trace, entries, step, 0, allow_negative_indices=False
+            ),
         )
 
     def keep(self, answer: Answer) -> Answers:
@@ -219,7 +230,8 @@ class _Operator:
         def effects() -> tuple[State, PyTree]:
             if stage.moves:
                 name: Any = stage.owns
-                return {name: walk.walkers[name]._replace(position=walk.position)}, walk.trace
+                trace = {entry: walk.trace[:, i].T for i, entry in enumerate(_TRACED)}
+                return {name: walk.walkers[name]._replace(position=walk.position)}, trace
             answers = (*self.answers[: len(stage.asks) - 1], walk.answer) if stage.asks else ()
             turn = Turn(self.cue, self.draw(0), answers)
             return applying.conclude(self.layout, stage, state, turn)
@@ -234,7 +246,7 @@ def blank_answers(layout: Layout, target: Target, count: int) -> Answers:
     def answer() -> Answer:
         batch = applying.draw_for(layout, LIBRARY_KEY, target, Cue(), 0).batch
         query = Query(copies(layout, target.anchor), batch)
-        return _with_every_field(evaluate(layout, target, query, False), target)
+        return _with_every_field(evaluate(layout, target, query, False, False), target)
 
     return (layout.constrain(zeros_of(answer)),) * count
 

@@ -36,7 +36,7 @@ class _Progress(NamedTuple):
     state: State  # without the model and the data, which never change
     answers: Answers  # to the stage that is under way
     record: Logs
-    spent: Int[Array, ""]  # gradients, for each chain of a round
+    spent: Int[Array, ""]  # gradients on each lane
 
 
 def play_compiled(
@@ -73,7 +73,8 @@ def play_compiled(
         jnp.zeros((), np.int32),
     )
     end, _ = jax.lax.scan(play_if_open, vary_like(start, state), _rows(tape, operations, gates))
-    return _with_problem(end.state, problem), end.record, end.spent * float(layout.round_size)
+    spent = end.spent * float(layout.placement.num_lanes)
+    return _with_problem(end.state, problem), end.record, spent
 
 
 def _rows(tape: Tape, operations: Sequence[Operation], gates: Sequence[str]) -> _Row:
