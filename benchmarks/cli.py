@@ -29,6 +29,7 @@ COMMANDS = {
     "degree-speed": "speed.degree",
     "scaling": "speed.scaling",
     "counts": "speed.counts",
+    "answer": "answer.table",
     "kernels": "speed.kernels",
     "llc-sweep": "studies.llc_sweep",
     "generalization": "studies.generalization",

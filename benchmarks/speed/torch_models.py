@@ -1,6 +1,7 @@
 """The timed models in PyTorch, with the same weights and data, and devinterp's chain on them."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,26 +67,36 @@ def transformer_loss(weights: Weights, tokens: Any, targets: Any) -> Any:
 
 def devinterp_chain(case: Case, **sgld: float) -> Any:
     """devinterp's `sample_single_chain` on the same problem; call it with `num_draws=`."""
-    torch.backends.cudnn.allow_tf32 = False  # our products are float32 too
-    weights, data = case.arrays()
-    inputs, targets = (torch.tensor(x, device=DEVICE) for x in data)
-    model = torch.nn.ParameterList(tensors(weights))
     loss_fn = {"resnet": resnet_loss, "transformer": transformer_loss}.get(
         case.model, squared_error
     )
+    return chain_on(loss_fn, *case.arrays(), case.batch_size, **sgld)
+
+
+def chain_on(
+    loss_fn: Callable[..., Any],
+    weights: Weights,
+    data: Sequence[np.ndarray],
+    batch_size: int,
+    **sgld: float,
+) -> Any:
+    """As `devinterp_chain`, for any mean loss `loss_fn(tensors(weights), *batch)`."""
+    torch.backends.cudnn.allow_tf32 = False  # our products are float32 too
+    columns = [torch.tensor(x, device=DEVICE) for x in data]
+    model = torch.nn.ParameterList(tensors(weights))
 
     class Indices(torch.utils.data.Dataset):
         """Hands over a batch's indices whole, so that collating rows costs devinterp nothing."""
 
         def __len__(self) -> int:
-            return len(inputs)
+            return len(columns[0])
 
         def __getitems__(self, indices: list[int]) -> list[dict[str, Any]]:
             return [{"input_ids": torch.from_numpy(np.array(indices))}]
 
     def evaluate(model: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         rows = batch["input_ids"][0]
-        return loss_fn(list(model.parameters()), inputs[rows], targets[rows]), {}
+        return loss_fn(list(model.parameters()), *(x[rows] for x in columns)), {}
 
     return functools.partial(
         sample_single_chain,
@@ -95,6 +106,6 @@ def devinterp_chain(case: Case, **sgld: float) -> Any:
         dict.fromkeys(dict(model.named_parameters())),
         sampling_method=SGMCMC.sgld,
         sampling_method_kwargs=sgld,
-        batch_size=case.batch_size,
+        batch_size=batch_size,
         device=DEVICE,
     )

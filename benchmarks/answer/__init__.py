@@ -1,0 +1,1 @@
+"""Time to an answer within 3%, beside devinterp."""
