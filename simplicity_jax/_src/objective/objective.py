@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, check_callable, is_float, widen
 from simplicity_jax._src.core.control import is_traced, vary_like
+from simplicity_jax._src.core.convolutions import with_plain_convolutions
 from simplicity_jax._src.core.devices import Devices, Placement, plan_placement
 from simplicity_jax._src.objective.cost import Cost, count
 from simplicity_jax._src.objective.data import Batch, Data
@@ -137,7 +138,8 @@ class Objective(struct.PyTreeNode):
 
     def observe(self, fn: Callable[[Any], Any], weights: Weights) -> PyTree:
         with self.arithmetic.precision():
-            return jax.tree.map(jnp.asarray, self.model.call(fn, self.unpack(weights)))
+            found = with_plain_convolutions(self.model.call)(fn, self.unpack(weights))
+            return jax.tree.map(jnp.asarray, found)
 
     def survey(self, batch: Batch) -> Survey:
         """Of a batch like this one."""
@@ -157,7 +159,7 @@ class Objective(struct.PyTreeNode):
     def _in_parts(
         self, fn: Callable[[Any], tuple[Losses, Weights]], batch: Batch, shares: Array | None
     ) -> tuple[Losses, Weights]:
-        examples = self.data.examples(batch)
+        fn, examples = with_plain_convolutions(fn), self.data.examples(batch)
         size, parts = len(jax.tree.leaves(examples)[0]), self.arithmetic.microbatches
         whole = (examples, jnp.full(size, 1 / size) if shares is None else shares)
         if parts == 1 or size % parts:
