@@ -118,18 +118,18 @@ def measure(fields: Sequence[Any], columns: Sequence[str], run: bool, texts: str
     case, found = Case(*fields), {}
     known: dict[Any, Any] = {}  # the columns share some programs, such as the gradient's
 
-    def note(column: str, programs: list[Compiled], chains: int) -> Results:
+    def note(column: str, programs: list[Compiled], chains: int, width: int) -> Results:
         for i, (name, program, _) in enumerate(programs):
             Path(texts, f"{column}-{i}-{name}.txt").write_text(program.as_text())
-        return tally(programs, chains)
+        return tally(programs, chains) | {"width": width}
 
     for column in columns:
-        counts, chains = catch_calls(case, H100, run, **COLUMNS[column])
+        counts, chains, width = catch_calls(case, H100, run, **COLUMNS[column])
         for program in counts.keys() - known.keys():
             known[program] = _compile(program.jitted, *program.arguments(_card()))
         programs = [(x.jitted.__name__, known[x], calls) for x, calls in counts.items()]
-        found[column] = note(column, programs, chains)
-    floor = note("floor", compile_floor(case, chains), chains)
+        found[column] = note(column, programs, chains, width)
+    floor = note("floor", compile_floor(case, width), width, width)
     size = 4 * sum(map(math.prod, case.shapes()))
     return {"weight_bytes": size, "steps": {"floor": floor} | found}
 
@@ -146,10 +146,10 @@ def tables(results: Results) -> dict[str, Table]:
                     f"{step['traffic'] / size:.1f}",
                     f"{step['mean_kernels']:.1f}",
                     f"{step['mean_traffic'] / size:.1f}",
-                    f"{step['memory'] / size:,.1f}",
+                    f"{step['memory'] / row['weight_bytes'] / step['width']:,.1f}",
                 ]
 
-    header = ["Model", "Step", "Chains at once", "Host calls", "Kernels", "Loops", "Branches"]
+    header = ["Model", "Step", "Chains", "Host calls", "Kernels", "Loops", "Branches"]
     header += ["Passes", "Mean kernels", "Mean passes", "Copies"]
     return {"kernels": Table(header, rows())}
 

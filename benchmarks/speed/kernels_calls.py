@@ -37,6 +37,7 @@ class Program(NamedTuple):
 class Calls(NamedTuple):
     counts: collections.Counter[Program]  # during `STEPS`
     chains: int  # that take these steps together
+    width: int  # of those, how many one program takes side by side
 
 
 class _Enough(Exception):
@@ -81,7 +82,7 @@ def catch_calls(case: Case, device: Any = None, run: bool = False, **settings: A
         contextlib.suppress(_Enough),
     ):
         cells.estimate(case._replace(num_steps=STEPS.stop), tolerance=None, **settings)()
-    return Calls(counts, sizes[0])
+    return Calls(counts, sizes[0], rounds[0].count)
 
 
 def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
