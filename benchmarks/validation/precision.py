@@ -1,61 +1,74 @@
-"""The same chains in float32 and in bfloat16 and, on an accelerator, with TF32 products."""
+"""The same chains in float32, in bfloat16 and with the steps in TF32, which a CPU mimics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import simplicity_jax as sj
-from benchmarks.common import classifiers
+from benchmarks.common import hard_problems, tf32, trained
 from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
-from benchmarks.common.tables import Table, brief, show
-from simplicity_jax._src.dln.suite import Trial
+from benchmarks.common.tables import Table, brief, number, show
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "float32": {"matmul_precision": "highest"},
+    "TF32 if harmless": {},
+    "bfloat16": {"compute_dtype": jnp.bfloat16},
+}
+_WITH_PRODUCTS = [name for name in hard_problems.REPORTING if "^" not in name]
+_NETWORKS = {"ReLU MLP": 10.0, "CNN with BatchNorm": 100.0, "transformer": 100.0}  # relative gamma
 
 
-def linear(seed: int, options: dict[str, Any]) -> Results:
-    trial = Trial("1k", "smooth", seed, num_steps=4000, protocol="equilibrium")
-    teacher = trial.teacher()
-    problem = f"linear network, theory {float(teacher.theory):g}"
-    return brief(trial.estimate(teacher, progress=False, **options)) | {"problem": problem}
+def network(name: str, seed: int) -> tuple[Any, ...]:
+    found = trained.train(name, seed, (50,))
+    return found.loss_fn, found.checkpoints[0], found.data, sj.relative(_NETWORKS[name])
 
 
-def digits(seed: int, options: dict[str, Any]) -> Results:
-    data = classifiers.digits()
-    result = sj.estimate_llc(
-        jax.random.key(seed),
-        classifiers.cross_entropy,
-        classifiers.train_classifier(0, data, (16,)),
-        data,
-        localization=10.0,
-        progress=False,
-        **options,
-    )
-    return brief(result) | {"problem": "MLP on the digits, gamma 10"}
+def hard(name: str, seed: int) -> tuple[Any, ...]:
+    problem = hard_problems.REPORTING[name]()
+    return *problem[:3], problem.localization
+
+
+def measure(make: Callable[[str, int], Any], name: str, seed: int) -> Results:
+    *problem, gamma = make(name, seed)
+    given: Any = {"localization": gamma, "num_steps": 1000, "progress": False}
+
+    def run(options: dict[str, Any]) -> Results:
+        result = sj.estimate_llc(jax.random.key(seed), *problem, **given | options)
+        return brief(result) | {"tensor_cores": bool(result.plan["tensor_cores"])}
+
+    variants = VARIANTS if make is network else dict(list(VARIANTS.items())[:2])
+    with tf32.tensor_cores(mimic=jax.default_backend() == "cpu"):
+        return {variant: run(options) for variant, options in variants.items()}
 
 
 def tables(results: Results) -> dict[str, Table]:
-    rows = ([runs["float32"]["problem"], *map(show, runs.values())] for runs in results["problems"])
-    return {"precision": Table(["Problem", *results["problems"][0]], rows)}
+    def row(name: str, runs: Results) -> list[str]:
+        exact, auto, *others = runs.values()
+
+        def change(run: Results) -> str:
+            flag = "" if run["status"] == exact["status"] else f" ({run['status']})"
+            return f"{number(run['llc']) / exact['llc'] - 1:+.2%}{flag}"
+
+        coarse = change(auto) if auto["tensor_cores"] else "fell back"
+        return [name, show(exact), coarse, "".join(map(change, others))]
+
+    rows = (row(*item) for item in results["problems"].items())
+    return {"precision": Table(["Problem", *VARIANTS], rows)}
 
 
 REPORTS = [Report("precision", tables)]
 
 
 def main(argv: Sequence[str]) -> None:
-    arguments = validation_parser("precision", __doc__, seed=1).parse_args(argv)
-    seed, backend = arguments.seed, jax.default_backend()
-    store = Store(arguments.out / "precision" / f"{backend}-{seed}")
-    variants: dict[str, dict[str, Any]] = {
-        "float32": {},
-        "bfloat16": {"compute_dtype": jnp.bfloat16},
-    }
-    if backend != "cpu":
-        variants["TF32"] = {"matmul_precision": "tensorfloat32"}
-    problems = [
-        {name: store.once(f"{run.__name__}-{name}", run, seed, x) for name, x in variants.items()}
-        for run in (linear, digits)
-    ]
+    arguments = validation_parser("precision", __doc__).parse_args(argv)
+    seed, problems = arguments.seed, {}
+    store = Store(arguments.out / "precision" / f"{sj.__version__}-{jax.default_backend()}-{seed}")
+    makers = dict.fromkeys(_NETWORKS, network) | dict.fromkeys(_WITH_PRODUCTS, hard)
+    for i, (name, make) in enumerate(makers.items()):
+        problems[name] = store.once(str(i), measure, make, name, seed)
+        print(f"{name}: {problems[name]}", flush=True)
     finish(REPORTS[0], store, f"precision --seed {seed}", {"problems": problems}, arguments.publish)

@@ -54,6 +54,13 @@ def frugal_options(elementwise: bool) -> dict[str, str]:
     return options | ({"xla_cpu_experimental_ynn_fusion_type": ""} if elementwise else {})
 
 
+def hasty_options() -> dict[str, Any]:
+    """Options of the CPU's compiler, for a program that takes longer to compile than to run."""
+    # The older code generator takes half the time.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0, **older}
+
+
 def run_alone(program: Callable[..., Any], *args: Any) -> Any:
     """For a program in which devices exchange data.
 

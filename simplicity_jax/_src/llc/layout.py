@@ -15,7 +15,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.backend import frugal_options, habits
+from simplicity_jax._src.core.backend import frugal_options, habits, hasty_options
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement, spec_of
 from simplicity_jax._src.core.keys import is_key
@@ -25,6 +25,7 @@ from simplicity_jax._src.objective.objective import Objective
 # From here each copy of the gradient is slow to compile, and a step outlasts its dispatch.
 _LARGE_PROGRAM = 256  # operations
 _LARGE_MODEL = 2**23  # weights; separate programs hold fewer copies of them at once
+_SMALL_MODEL = 2**16
 _LONG_STEP = 2**22  # weights times examples, from which a gradient outlasts a step's dispatches
 _COPIES_PER_CHAIN, _COPIES_BETWEEN_STEPS = 10, 4
 
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     in_lockstep: int  # rounds whose states the devices hold at once
     stepwise: bool  # the host calls the gradient's own program for every step
     frugal: bool  # spend time to hold fewer copies of the weights
+    hasty: bool  # leave the programs that seldom run unoptimised
     fixed_count: bool  # only a loop whose length is known when it is compiled is quick
     has_tensor_cores: bool  # TF32 products would make a step quicker
     weight_specs: tuple[tuple[str, tuple[int, ...], PartitionSpec], ...]
@@ -48,14 +50,20 @@ class Layout(NamedTuple):
         return not is_traced(*trees)
 
     def call(
-        self, fn: Any, *args: PyTree, in_place: bool = False, mixes_chains: bool = False
+        self,
+        fn: Any,
+        *args: PyTree,
+        in_place: bool = False,
+        mixes_chains: bool = False,
+        seldom: bool = False,
     ) -> Any:
         """`fn(self, *args)`, compiled. `fn` may be a tuple of that and its static arguments.
 
-        With `in_place`, the first of `args` is used up.
+        With `in_place`, the first of `args` is used up. `seldom` is less than once a step.
         """
         on_host = self.on_host(args)  # only an outermost program takes options, or donations
-        program = _compiled(fn, in_place and on_host, self.frugal and on_host)
+        wishes = in_place, self.frugal, self.hasty and seldom
+        program = _compiled(fn, *(wish and on_host for wish in wishes))
         return self.placement.call(program, self, *args, mixes_tasks=mixes_chains)
 
     def on_each_chain(self, fn: Callable[..., Any], shared: PyTree, *each: PyTree) -> Any:
@@ -107,14 +115,15 @@ class Layout(NamedTuple):
 
 
 @functools.cache
-def _compiled(call: Any, in_place: bool, frugal: bool) -> Any:
+def _compiled(call: Any, in_place: bool, frugal: bool, hasty: bool) -> Any:
     fn, *static = call if type(call) is tuple else (call,)
 
     def program(layout: Layout, *args: Any) -> Any:
         return fn(layout, *static, *args)
 
     program.__name__ = fn.__name__
-    options: Any = {"compiler_options": frugal_options(elementwise=in_place)} if frugal else {}
+    chosen = frugal_options(elementwise=in_place) if frugal else hasty and hasty_options()
+    options: Any = {"compiler_options": chosen} if chosen else {}
     return jax.jit(program, static_argnums=0, donate_argnums=(1,) * in_place, **options)
 
 
@@ -143,12 +152,14 @@ def choose_layout(
     # Only the host can hand the gradient at the anchor from one round to the next.
     shares = may_correct and in_lockstep > 1 and work >= _LONG_STEP
     is_large = cost.operations >= _LARGE_PROGRAM or size >= _LARGE_MODEL or shares
+    is_cpu = placement.device.platform == "cpu"
     return Layout(
         placement,
         width,
         in_lockstep,
         driver == "host" or (driver == "auto" and (backend.loops_are_slow or is_large)),
-        size >= _LARGE_MODEL and placement.device.platform == "cpu",
+        is_cpu and size >= _LARGE_MODEL,
+        is_cpu and size <= _SMALL_MODEL,
         backend.branches_are_slow,
         backend.products_are_slow,
         tuple((name, w.shape, spec) for name, w in weights.items() if (spec := spec_of(w))),

@@ -74,10 +74,12 @@ def _is_enough(schedule: Schedule, facts: Facts, record: Record, stop: int) -> b
     return index > 0 and all(_is_precise(judged(step), schedule.tolerance) for step in last_two)
 
 
-def _is_precise(found: dict[str, Any], tolerance: float | None) -> bool:
+def _is_precise(found: dict[str, Any], tolerance: Any) -> bool:
     evidence, allowed = found["diagnostics"], tolerance * abs(found["llc"])
     drifting = abs(evidence.drift) > max(2 * evidence.drift_stderr, allowed)
-    return not (np.isin(found["status"], _MAY_PASS).any() or drifting or found["stderr"] > allowed)
+    filling = 1 - evidence.explored > 2 * max(evidence.explored_stderr, tolerance)
+    is_due = drifting or filling or found["stderr"] > allowed
+    return not (is_due or np.isin(found["status"], _MAY_PASS).any())
 
 
 def _facts(plan: Plan, state: State) -> Facts:
@@ -85,7 +87,10 @@ def _facts(plan: Plan, state: State) -> Facts:
     examples = np.inf if passes.exact else passes.num_batches * plan.objective.data.batch_size
     # A tilt that the control variates share with the mode leaves the estimate alone.
     tilts = (plan.baseline == "mode") ^ target.corrected.is_on
-    nbeta, (dimension, norm) = target.nbeta, plan.layout.call(_extent, target, mixes_chains=True)
+    nbeta, (dimension, norm) = (
+        target.nbeta,
+        plan.layout.call(_extent, target, mixes_chains=True, seldom=True),
+    )
     if not plan.traced:
         survey, nbeta, dimension, norm = jax.device_get((survey, nbeta, dimension, norm))
     bias = survey.gates["pass"] * tilts * nbeta / examples

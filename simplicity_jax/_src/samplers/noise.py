@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.backend import bulk_key, random_words
 from simplicity_jax._src.core.control import when
@@ -26,21 +27,30 @@ def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise, dimension: Any = 0
         is_many = optax.tree.size(like) >= _AUTO_SIGNS_FROM and dimension >= _AUTO_SIGNS_FROM
         draw = functools.partial(draw_noise, key, like)
         return when(is_many, lambda: draw("rademacher"), lambda: draw("gaussian"))
+    if kind == "rademacher":
+        return _signs(key, like)
     keys = jax.random.split(key, len(like)) if len(like) > 1 else [key]
     return {
-        name: _DRAWS[kind](bulk_key(leaf_key), like[name].shape, like[name].dtype)
+        name: jax.random.normal(bulk_key(leaf_key), like[name].shape, like[name].dtype)
         for leaf_key, name in zip(keys, sorted(like), strict=True)
     }
 
 
-def _signs(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    """+-1 from one random bit each; `jax.random.rademacher` spends 32."""
+def _signs(key: PRNGKeyArray, like: Weights) -> Weights:
+    """+-1 from one random bit each; `jax.random.rademacher` spends 32.
+
+    One draw serves all the arrays, since each is a kernel, and slow to compile.
+    """
     # Words run along the last axis where it is long, which keeps the other axes' sharding.
-    *rows, length = shape if shape and shape[-1] >= 32 else (math.prod(shape),)
-    words = random_words(key, (*rows, -(-length // 32), 1))
-    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    signs = jnp.where(bits, 1.0, -1.0).astype(dtype)
-    return signs.reshape(*rows, -1)[..., :length].reshape(shape)
-
-
-_DRAWS = {"rademacher": _signs, "gaussian": jax.random.normal}
+    rows = {
+        name: w.shape if w.ndim and w.shape[-1] >= 32 else (w.size,)
+        for name, w in sorted(like.items())
+    }
+    counts = [math.prod(shape[:-1]) * -(-shape[-1] // 32) for shape in rows.values()]
+    words = jnp.split(random_words(bulk_key(key), (sum(counts),)), np.cumsum(counts)[:-1])
+    signs = {}
+    for own, (name, (*leading, length)) in zip(words, rows.items(), strict=True):
+        bits = (own.reshape(*leading, -1, 1) >> jnp.arange(32, dtype=jnp.uint32)) & 1
+        both = jnp.where(bits, 1.0, -1.0).astype(like[name].dtype)
+        signs[name] = both.reshape(*leading, -1)[..., :length].reshape(like[name].shape)
+    return signs

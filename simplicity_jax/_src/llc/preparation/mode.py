@@ -9,7 +9,6 @@ import functools
 import jax.numpy as jnp
 import optax
 
-from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc.chains import Walker
 from simplicity_jax._src.llc.preparation.passes import Pass, Sums
 from simplicity_jax._src.llc.preparation.scouts import START_SCOUT, scout_rows
@@ -29,14 +28,6 @@ from simplicity_jax._src.llc.target import Target
 
 _LEGS = 1 / 32, 1 / 16, 1 / 8, 1 / 4  # shares of a run's steps
 _NEGLIGIBLE, _NEGLIGIBLE_SHARE = 1e-3, 0.01  # in units of lambda, and of the estimate
-
-
-def _least_estimate(target: Target) -> Scalar | float:
-    """What the stiffest directions alone give."""
-    if target.stiffness is None:
-        return 0.0
-    curvatures = target.stiffness.curvatures
-    return jnp.nansum(curvatures / (curvatures + target.localization)) / 2
 
 
 def _decide(turn: Turn, target: Target, survey: Survey) -> State:
@@ -63,7 +54,7 @@ def _judging(plan: Pass) -> Stage:
         is_lower = gain > target.localization * target.inner(middle, move)
         old = target.anchor, target.slope, target.table
         anchor, slope, table = optax.tree.where(is_lower, tuple(sums), old)
-        is_over = abs(gain) < jnp.maximum(_NEGLIGIBLE, _NEGLIGIBLE_SHARE * _least_estimate(target))
+        is_over = abs(gain) < jnp.maximum(_NEGLIGIBLE, _NEGLIGIBLE_SHARE * survey.least_estimate)
         found = {"drop": survey.drop + jnp.where(is_lower, gain, 0), "mode_error": abs(gain)}
         return {
             "target": {"anchor": anchor, "slope": slope, "table": table},

@@ -14,7 +14,8 @@ _FEWEST_PAIRS, _WANTED_ERROR = 4, 0.05
 
 def _offset(turn: Turn, target: Target) -> Weights:
     """A draw from the localization, of exactly its typical length."""
-    noise = target.masked(draw_noise(turn.key, target.origin, "gaussian"))
+    dimension = target.problem.model.dimension
+    noise = target.masked(draw_noise(turn.key, target.origin, "auto", dimension))
     scale = jnp.sqrt(target.dimension / (target.localization * target.inner(noise, noise)))
     return optax.tree.scale(scale, noise)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import Switch, like
@@ -35,7 +35,8 @@ class Search(NamedTuple):
     before: Weights  # the vector of the last step, and the size of its response
     size: Scalar
     reach: Scalar  # of the finite difference
-    sharing: Scalar  # at least this many directions share the curvature that is left
+    # At least this many directions shared the curvature that was left, at the last two found.
+    sharing: Float[Array, " 2"]
     step: Int[ArrayLike, ""]
 
 
@@ -54,7 +55,8 @@ def _outside(found: Stiffness, vector: Weights) -> Weights:
 
 
 def _new_vector(turn: Turn, target: Target, found: Stiffness, step: ArrayLike) -> Weights:
-    noise = draw_noise(jax.random.fold_in(turn.key, step), target.origin, "gaussian")
+    key, dimension = jax.random.fold_in(turn.key, step), target.problem.model.dimension
+    noise = draw_noise(key, target.origin, "auto", dimension)
     vector = _outside(found, target.masked(noise))
     return optax.tree.scale(1 / optax.tree.norm(vector), vector)
 
@@ -67,7 +69,8 @@ def _begin(turn: Turn, target: Target, survey: Survey) -> State:
         _new_vector(turn, target, found, step),
         jnp.maximum(30 * _rounding(target), 1e-4),
     )
-    search = Search(found, turn.answers[0].gradient, vector, vector, zero, reach, zero, step)
+    gradient, sharing = turn.answers[0].gradient, jnp.zeros(2, zero.dtype)
+    search = Search(found, gradient, vector, vector, zero, reach, sharing, step)
     return {"search": search, "survey": {"gates": {"direction": True}}}
 
 
@@ -87,9 +90,8 @@ def _iterate(turn: Turn, target: Target, search: Search) -> State:
     width = jnp.where(usable, 0.5 * (stiffness + softest) ** -0.5, search.reach)
     reach = jnp.where(phase == 1, jnp.minimum(width, search.reach) / 4, width)
     following = optax.tree.where(usable, optax.tree.scale(1 / size, response), vector)
-    sharing = jnp.where(
-        phase == 0, (target.dimension - index) * (along / size) ** 2, search.sharing
-    )
+    sharing = jnp.stack([search.sharing[1], (target.dimension - index) * (along / size) ** 2])
+    sharing = jnp.where(phase == 0, sharing, search.sharing)
 
     # A Hessian is symmetric, and the same at a quarter of the reach. What a singular loss or
     # rounding gives is neither.
@@ -104,7 +106,8 @@ def _iterate(turn: Turn, target: Target, search: Search) -> State:
     following = optax.tree.where(is_last, _new_vector(turn, target, found, search.step), following)
     after = found, search.gradient, following, vector, size, jnp.maximum(reach, _rounding(target))
     # Where far more directions share the rest than can be held, holding more lowers nothing.
-    is_over = is_last & ((index + 1.5 > target.dimension) | (sharing > 2 * _MOST_DIRECTIONS))
+    is_crowded = sharing.min() > 2 * _MOST_DIRECTIONS
+    is_over = is_last & ((index + 1.5 > target.dimension) | is_crowded)
     search = like(search, Search(*after, sharing, search.step + 1))
     return {"search": search, "survey": {"gates": {"direction": ~is_over}}}
 
@@ -115,7 +118,12 @@ def _end(turn: Turn, target: Target, search: Search) -> State:
     least = curvatures.min(where=ranks < count, initial=np.inf)
     last = curvatures.max(where=ranks >= count - 2, initial=0)
     found = search.found.replace(rest=jnp.where(count + 0.5 > target.dimension, least, last))
-    return {"target": {"stiffness": is_worthwhile(found, target.localization)}}
+    held = jnp.append(curvatures, least) / (jnp.append(curvatures, least) + target.localization)
+    at_least = jnp.nansum(held.at[-1].multiply(search.sharing.min() - 1)) / 2
+    return {
+        "target": {"stiffness": is_worthwhile(found, target.localization)},
+        "survey": {"least_estimate": at_least},
+    }
 
 
 def _capacity(size: int) -> int:

@@ -60,14 +60,15 @@ class Survey(struct.PyTreeNode):
     loss: Scalar  # L(w*), or NaN if no pass was made over all the data
     drop: Scalar  # nbeta (L(w*) - L(anchor))
     mode_error: Scalar  # by how much the last part of the descent changed that
+    least_estimate: Scalar  # roughly, from the curvatures that the search for stiffness met
 
 
 def new_survey(moved: Any, dtype: Any, wishes: dict[str, Any], opened: set[str]) -> Survey:
     no, zero = np.zeros(np.shape(moved), bool), dtype.type(0)
     gates: Any = {name: np.bool_(name in opened) for name in GATES}
     empty, flags = Mean(zero, zero, zero), (np.True_, np.False_, np.True_)
-    given: Any = moved, ~no, no, *flags, np.int32(0), empty, empty, zero + np.nan, zero, zero
-    return Survey(gates, wishes, *given)
+    given: Any = moved, ~no, no, *flags, np.int32(0), empty, empty, zero + np.nan
+    return Survey(gates, wishes, *given, zero, zero, zero)  # type: ignore[call-arg]
 
 
 def next_array(flags: Flags, after: Any = -1) -> tuple[Int[Array, ""], Flag]:

@@ -48,7 +48,7 @@ def locate(layout: Layout, stage: Stage, ask: Ask, state: State, turn: Turn) -> 
     program, mixes = (_locate, ask.where, stage.of_chains), not stage.of_chains
     answers = turn.answers if stage.of_chains else ()
     given = _parts(stage, state), turn.cue, turn.draw, answers, turn.along
-    found = layout.call(program, *given, mixes_chains=mixes)
+    found = layout.call(program, *given, mixes_chains=mixes, seldom=not stage.frequent)
     return found if isinstance(found, Query) else Query(found, batch)
 
 
@@ -58,7 +58,9 @@ def conclude(layout: Layout, stage: Stage, state: State, turn: Turn) -> tuple[St
     place = None if owned is None else stage.reads.index(stage.owns)
     program, mixes = (_conclude, stage.then, stage.of_chains, place), not stage.of_chains
     given = owned, parts, turn.cue, turn.draw, turn.answers
-    found = layout.call(program, *given, in_place=True, mixes_chains=mixes)
+    found = layout.call(
+        program, *given, in_place=True, mixes_chains=mixes, seldom=not stage.frequent
+    )
     if not stage.of_chains:
         return found, None
     walkers, log = found
