@@ -58,7 +58,12 @@ def test_known_answers(params, raw, normalized):
 @pytest.mark.filterwarnings("ignore:The top quarter")
 @pytest.mark.parametrize(
     ("basis", "nodes", "num_nodes"),
-    [("chebyshev", "random", 8), ("legendre", "chebyshev", 30), ("legendre", "uniform", 12)],
+    [
+        ("chebyshev", "random", 8),
+        ("chebyshev", "random", 21),
+        ("legendre", "chebyshev", 30),
+        ("legendre", "uniform", 12),
+    ],
 )
 def test_coefficients_match_numpy(basis, nodes, num_nodes):
     weights = WEIGHTS[:, :1]

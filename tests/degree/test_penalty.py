@@ -124,16 +124,39 @@ def test_anchoring_runs_the_network_on_one_batch_of_points():
     assert sum(calls) == len(DATA)
 
 
-@pytest.mark.parametrize("num_paths", [2, 3])
-def test_pairs_are_distinct_and_cover_the_batch(num_paths):
+@pytest.mark.parametrize(("num_paths", "kind"), [(2, "threefry2x32"), (3, "philox2x32")])
+def test_pairs_are_distinct_and_cover_the_batch(num_paths, kind):
     """On a straight line the penalty is |x1 - x2| / 2: over distinct pairs of 0..3, 5/6."""
     line = functools.partial(
         degree_penalty, apply_fn=lambda _, x: x, params=(), num_paths=num_paths
     )
     values = jax.jit(jax.vmap(lambda key: line(key, inputs=np.arange(4.0))))(
-        jax.random.split(KEY, 4000)
+        jax.random.split(jax.random.key(0, impl=kind), 4000)
     )
     assert values.min() > 0.49 and values.mean() == pytest.approx(5 / 6, abs=0.02)
+
+
+@pytest.mark.parametrize("damping", [1e-6, 0.1])
+def test_random_nodes_fill_their_strata_and_are_fitted_as_by_numpy(damping):
+    """Among so many paths, some have two nodes that almost coincide."""
+    seen = []
+
+    def recorded(_, a):
+        jax.debug.callback(seen.append, a)
+        return jnp.sin(5 * a)
+
+    ends = np.ones(2000, np.float32)
+    found = penalty(recorded, (), ends, endpoints=0 * ends, damping=damping)
+    jax.effects_barrier()
+    a = np.sort(np.array(seen, float).T)
+    offsets = np.arccos(1 - 2 * a) * 4 / np.pi - np.arange(4)
+    assert np.abs(np.sort(offsets, 0) - np.linspace(0, 1, 2000)[:, None]).max() < 0.05
+    assert np.abs(np.corrcoef(offsets.T) - np.eye(4)).max() < 0.1
+
+    design, values = chebyshev.chebvander(2 * a - 1, 3), np.sin(5 * a)[..., None]
+    centred = values - values.mean(1, keepdims=True)
+    fitted = np.linalg.solve(design.mT @ design + damping * np.eye(4), design.mT @ centred)
+    assert found == pytest.approx(np.abs(fitted[..., 0]).mean(0) @ np.arange(4), rel=1e-5)
 
 
 def test_classes_for_outputs_of_any_shape():

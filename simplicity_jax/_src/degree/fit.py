@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from simplicity_jax._src.core.checks import check_choice, check_count, check_positive, check_size
 from simplicity_jax._src.degree.pca import principal_scores
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 _ZERO_OUTPUT = 1e-30  # dividing by less would overflow the gradient in float32
+_FEW_NODES = 4  # plain arithmetic on so few costs less than calling a solver for each path
 
 
 class PathFit(NamedTuple):
@@ -71,12 +72,12 @@ class Fit:
             _check_conditioning(num_nodes, max_degree, damping)
         return cls(num_nodes, max_degree, bool(normalize), basis, nodes, pca, damping)
 
-    def draw_nodes(self, key: PRNGKeyArray) -> Float[Array, " node"]:
-        """Positions in [0, 1], ascending."""
+    def place_nodes(self, draws: Float[Array, " node"]) -> Float[Array, " node"]:
+        """Positions in [0, 1], ascending, from uniform draws."""
         index = jnp.arange(self.num_nodes)
         if self.nodes == "uniform":
             return index / (self.num_nodes - 1)
-        offset = jax.random.uniform(key, index.shape) if self.nodes == "random" else 0.5
+        offset = draws if self.nodes == "random" else 0.5
         return (1 - jnp.cos((index + offset) * jnp.pi / self.num_nodes)) / 2
 
     def __call__(self, nodes: Float[Array, " node"], outputs: Float[Array, "node ..."]) -> PathFit:
@@ -111,27 +112,46 @@ class Fit:
             return (current, (1 + damp) * x * current - damp * previous), previous
 
         orders = jnp.arange(1, self.max_degree + 2, dtype=x.dtype)
-        return jax.lax.scan(advance, (jnp.ones_like(x), x), orders)[1]
+        return jax.lax.scan(advance, (jnp.ones_like(x), x), orders, unroll=4)[1]
 
     def _solve(
         self, design: Float[Array, "degree node"], values: Float[Array, "node output"]
     ) -> Float[Array, "degree output"]:
         identity = jnp.eye(self.max_degree + 1, dtype=design.dtype)
+        damped = jnp.concatenate([design, self.damping**0.5 * identity], axis=1)
+        if self.num_nodes <= _FEW_NODES:
+            weights = _dual_rows(damped).T[: self.num_nodes]
+            # Term by term, the product fuses with its neighbours.
+            return functools.reduce(jnp.add, map(jnp.outer, weights, values))
         if self.nodes != "uniform" and self.num_nodes >= 3 * len(design):
             # The basis is nearly orthogonal on these nodes, so the cheap normal equations are safe.
-            gram = self._gram(design) + self.damping * identity
-            factor = jax.lax.linalg.cholesky(gram, symmetrize_input=False)
-            return jax.scipy.linalg.cho_solve((factor, True), _matmul(values.T, design.T).T)
-        q, r = jnp.linalg.qr(jnp.concatenate([design.T, self.damping**0.5 * identity]))
+            gram, sums = self._normal_equations(design, values)
+            factor = jax.lax.linalg.cholesky(gram + self.damping * identity, symmetrize_input=False)
+            return jax.scipy.linalg.cho_solve((factor, True), sums)
+        q, r = jnp.linalg.qr(damped.T)
         return jax.scipy.linalg.solve_triangular(r, _matmul(q[: self.num_nodes].T, values))
 
-    def _gram(self, design: Float[Array, "degree node"]) -> Float[Array, "degree degree"]:
+    def _normal_equations(
+        self, design: Float[Array, "degree node"], values: Float[Array, "node output"]
+    ) -> tuple[Float[Array, "degree degree"], Float[Array, "degree output"]]:
         if self.basis != "chebyshev":
-            return _matmul(design, design.T)
-        # 2 T_j T_k = T_(j+k) + T_|j-k|, so the sums of T_0 to T_2K give every entry.
-        low, k = design.sum(1), np.arange(len(design))
-        moments = jnp.concatenate([low, (2 * (design * design[-1]).sum(1) - low[::-1])[1:]])
-        return (moments[k[:, None] + k] + moments[abs(k[:, None] - k)]) / 2
+            return _matmul(design, design.T), _matmul(design, values)
+        # 2 T_j T_k = T_(j+k) + T_|j-k|, so the products with T_0 and T_K give every entry.
+        sums = _matmul(design, jnp.column_stack([design[0], design[-1], values]))
+        low, k = sums[:, 0], np.arange(len(design))
+        moments = jnp.concatenate([low, (2 * sums[:, 1] - low[::-1])[1:]])
+        return (moments[k[:, None] + k] + moments[abs(k[:, None] - k)]) / 2, sums[:, 2:]
+
+
+def _dual_rows(rows: Float[Array, "row column"]) -> Float[Array, "row column"]:
+    """The transposed pseudo-inverse, by Greville's method. Stable only for a few rows."""
+    index, found = np.arange(len(rows))[:, None], rows
+    for k, row in enumerate(rows):
+        # Above k are the duals of the rows so far; from k on, what those rows leave unexplained.
+        dual = found[k] / (found[k] ** 2).sum()
+        overlaps = (found * jnp.where(index < k, row, found[k])).sum(1, keepdims=True)
+        found = jnp.where(index == k, dual, found - overlaps * dual)
+    return found
 
 
 @functools.lru_cache(64)

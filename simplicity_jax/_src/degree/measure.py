@@ -20,15 +20,7 @@ from simplicity_jax._src.core.devices import Devices, Placement, adopt_callers_m
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.degree.driver import Fitted, Layout, Paths, run_compiled, run_from_host
 from simplicity_jax._src.degree.fit import Fit
-from simplicity_jax._src.degree.paths import (
-    ApplyFn,
-    Network,
-    PathFn,
-    Rows,
-    count_inputs,
-    draw_partners,
-    take_rows,
-)
+from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, take_rows
 from simplicity_jax._src.degree.result import ROUNDING_SHARE, ROWS_INTERACT, EDResult, failure
 from simplicity_jax._src.degree.rounding import WINDOW, draw_window
 from simplicity_jax._src.objective.cost import count as count_cost
@@ -160,11 +152,12 @@ def _draw_paths(key: PRNGKeyArray, fit: Fit, num_paths: int, count: int, paired:
     def draw(index: Array) -> Paths:
         first_key, second_key, node_key = jax.random.split(jax.random.fold_in(key, index), 3)
         window = draw_window(jax.random.fold_in(node_key, 1), fit.max_degree)
-        nodes = jnp.concatenate([fit.draw_nodes(node_key), window])
+        draws = jax.random.uniform(node_key, (fit.num_nodes,))
+        nodes = jnp.concatenate([fit.place_nodes(draws), window])
         if paired:
             return Paths(index % count, index % count, nodes)
         first = jax.random.randint(first_key, (), 0, count)
-        return Paths(first, draw_partners(second_key, first, count), nodes)
+        return Paths(first, (first + jax.random.randint(second_key, (), 1, count)) % count, nodes)
 
     return jax.vmap(draw)(jnp.arange(num_paths))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from simplicity_jax._src.core.checks import check_callable, count_examples, is_float, widen
 from simplicity_jax._src.objective.model import Model, split_model
@@ -110,11 +110,6 @@ def count_inputs(inputs: Rows, endpoints: Rows | None) -> int:
             "Give one endpoint per input, and pad sequences to one length."
         )
     return count
-
-
-def draw_partners(key: PRNGKeyArray, rows: Int[Array, "..."], count: int) -> Int[Array, "..."]:
-    """For each row, one of the other `count - 1`."""
-    return (rows + jax.random.randint(key, rows.shape, 1, count)) % count
 
 
 def take_rows(tree: Rows, rows: Int[Array | np.ndarray, "..."]) -> Rows:

@@ -8,20 +8,13 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped, UInt32
 
+from simplicity_jax._src.core.backend import bulk_key, random_words
 from simplicity_jax._src.core.checks import check_count, check_positive, check_size, count_examples
-from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.core.keys import as_key, check_key
 from simplicity_jax._src.degree.fit import Fit
-from simplicity_jax._src.degree.paths import (
-    ApplyFn,
-    Network,
-    PathFn,
-    Rows,
-    count_inputs,
-    draw_partners,
-    num_rows,
-)
+from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, num_rows
 
 Labels = Shaped[Array | np.ndarray, "row ..."]
 
@@ -85,9 +78,11 @@ def degree_penalty(
     _check_anchors(fit, count, labels, endpoints, endpoint_labels)
 
     def penalty(key: PRNGKeyArray, network: Network, batch: Rows, given: Rows | None) -> Array:
-        pair_key, node_key = jax.random.split(key)
-        (first, first_labels), (second, second_labels) = _pair(pair_key, batch, given, num_paths)
-        positions = jax.vmap(fit.draw_nodes)(jax.random.split(node_key, num_paths))
+        # One draw for everything: on CPU each split of a key costs as much as a small layer.
+        key = as_key(jnp.resize(jax.random.key_data(key), (2,)))  # some kinds have a single word
+        words = random_words(bulk_key(key), (num_paths, 2 + fit.num_nodes))
+        (first, first_labels), (second, second_labels) = _pair(words[:, :2], batch, given)
+        positions = jax.vmap(fit.place_nodes)(words[:, 2:].astype(float) / 2.0**32)
         if labels is not None:
             positions = positions.at[:, 0].set(0).at[:, -1].set(1)
         points = network.points(first, second, positions if labels is None else positions[:, 1:-1])
@@ -133,24 +128,23 @@ def sine_ramp(peak_value: float, ramp_steps: int) -> optax.Schedule:
     return schedule
 
 
-def _pair(key: PRNGKeyArray, batch: Rows, given: Rows | None, num_paths: int) -> tuple[Rows, Rows]:
-    count = num_rows(batch)
+def _pair(words: UInt32[Array, "path 2"], batch: Rows, given: Rows | None) -> tuple[Rows, Rows]:
+    count, num_paths = num_rows(batch), len(words)
     if given is not None:
         if num_paths == count:
             return batch, given
         return jax.tree.map(lambda x: x[np.arange(num_paths) % count], (batch, given))
-    first_key, second_key = jax.random.split(key)
     if count % num_paths:
-        rows = jax.random.randint(first_key, (num_paths,), 0, count)
+        rows = words[:, 0] % count
         first = jax.tree.map(lambda x: x[rows], batch)
     else:
         # One row from each run of neighbours: the paths of a sharded batch stay sharded.
         run = count // num_paths
-        offsets = jax.random.randint(first_key, (num_paths,), 0, run)
-        rows = run * jnp.arange(num_paths) + offsets
+        offsets = words[:, 0] % run
+        rows = run * jnp.arange(num_paths, dtype=words.dtype) + offsets
         pick = jax.vmap(lambda neighbours, offset: neighbours[offset])
         first = jax.tree.map(lambda x: pick(x.reshape(-1, run, *x.shape[1:]), offsets), batch)
-    partners = draw_partners(second_key, rows, count)
+    partners = (rows + 1 + words[:, 1] % (count - 1)) % count  # any other row
     return first, jax.tree.map(lambda x: x[partners], batch)
 
 
