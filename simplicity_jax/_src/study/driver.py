@@ -20,6 +20,7 @@ import numpy as np
 
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.io.identity import Identity, Record, fingerprint, identify
+from simplicity_jax._src.llc.analyses.calibrate import first_batch_size
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.arguments import read_nbeta, read_sampler, with_fixed_length
 from simplicity_jax._src.llc.estimate import quietly, with_defaults
@@ -33,7 +34,7 @@ from simplicity_jax._src.study.grid import WHOLE, By, Checkpoint, Label
 from simplicity_jax._src.study.jobs import Cell, Job, Outcome
 
 _FEWEST_JOBS = 64  # past that many cells, a job takes several and so loads and compiles less often
-_CALIBRATED_BATCH, _CALIBRATED_GAMMA = 32, Relative(100.0)  # typical, for a forecast
+_CALIBRATED_GAMMA = Relative(100.0)  # typical, for a forecast
 _POLL = 0.2  # seconds
 _LAYOUT = {"devices", "chains_at_once", "driver", "checkpoint_dir", "checkpoint_every", "progress"}
 _ARITHMETIC = "compute_dtype", "matmul_precision"
@@ -260,11 +261,9 @@ class Study:
         options = self.work.options
         if self.is_settled:
             return options
-        data = self._plan(
-            Cell(next(iter(self.subjects)), WHOLE, self.data[0]), options
-        ).objective.data
-        size = min(data.batch_size, _CALIBRATED_BATCH * options.get("microbatches", 1))
-        size = options.get("batch_size") or (size if data.indexed and not data.whole else None)
+        plan = self._plan(Cell(next(iter(self.subjects)), WHOLE, self.data[0]), options)
+        is_cut = plan.objective.data.indexed and not plan.objective.data.whole
+        size = options.get("batch_size") or (first_batch_size(plan) if is_cut else None)
         return options | {"localization": _CALIBRATED_GAMMA, "batch_size": size}
 
     def _record(self, cell: Cell) -> Record:
@@ -350,7 +349,11 @@ class Study:
         seconds = dict.fromkeys(cells, 0.0)
         if not self._executor and self.work.options.get("progress", True):
             with contextlib.suppress(Exception):
-                seconds = {cell: self.cost(cell).seconds for cell in cells}
+                total = 0.0
+                for count, cell in enumerate(cells, 1):
+                    seconds[cell] = self.cost(cell).seconds
+                    total += seconds[cell]
+                    self.bar.expect(total / count * len(cells))  # until the others are rehearsed
                 # The rehearsals have compiled as many programs as there were of them.
                 for cell, more in list(self.compiling(cells).items())[len(self._costs) :]:
                     seconds[cell] += more

@@ -145,7 +145,7 @@ class _Search:
             plan = self._plan(model)
             if self.options.get("batch_size") is None:
                 self.options["batch_size"] = (
-                    _first_batch(plan) if self._may_grow else plan.objective.data.batch_size
+                    first_batch_size(plan) if self._may_grow else plan.objective.data.batch_size
                 )
                 plan = self._plan(model)
             self.options["nbeta"] = float(plan.nbeta)
@@ -203,7 +203,7 @@ class _Search:
         return None if self._folder is None else f"{os.fspath(self._folder)}/{name}"
 
 
-def _first_batch(plan: Plan) -> int:
+def first_batch_size(plan: Plan) -> int:
     data, parts = plan.objective.data, plan.objective.arithmetic.microbatches
     return data.n if data.whole else min(data.batch_size, _FIRST_BATCH + -_FIRST_BATCH % parts)
 
