@@ -68,8 +68,8 @@ def _compile(jitted: Any, *arguments: Any) -> Any:
     return jitted.lower(*arguments).compile({"xla_gpu_autotune_level": 0})  # tuning needs the card
 
 
-def compile_floor(case: Case, chains: int) -> list[Compiled]:
-    """A scan of bare gradient steps, on batches chosen in advance."""
+def compile_floor(case: Case, chains: int, width: int) -> list[Compiled]:
+    """A scan of bare gradient steps, on batches chosen in advance, for `width` chains at a time."""
 
     def floor(weights: Weights, rows: Any, data: Any) -> Weights:
         def chain(weights: Weights, rows: Any) -> Weights:
@@ -77,21 +77,23 @@ def compile_floor(case: Case, chains: int) -> list[Compiled]:
                 lambda w, r: (cells.descend(case, w, r, data), None), weights, rows
             )[0]
 
-        return jax.vmap(chain)(weights, rows) if chains > 1 else chain(weights, rows)
+        return jax.vmap(chain)(weights, rows) if width > 1 else chain(weights, rows)
 
     def on_card(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=_card())
 
-    each = (chains,) if chains > 1 else ()
+    each = (width,) if width > 1 else ()
     weights = [on_card((*each, *shape), np.float32) for shape in case.shapes()]
     rows = on_card((*each, len(STEPS), case.batch_size), np.int32)
     data = tuple(on_card(x.shape, x.dtype) for x in case.arrays()[1])
-    return [("floor", _compile(jax.jit(floor, donate_argnums=0), weights, rows, data), 1)]
+    program = _compile(jax.jit(floor, donate_argnums=0), weights, rows, data)
+    return [("floor", program, math.ceil(chains / width))]
 
 
 def tally(programs: Sequence[Compiled], chains: int) -> Results:
     """An ordinary step is what runs at every step. The mean adds probes and inspections."""
-    ordinary, kernels, traffic = [], 0, 0
+    ordinary: list[Results] = []
+    kernels, traffic = 0, 0
     for name, program, calls in programs:
         for launch in launches(program.as_text()):
             times = calls * launch.times
@@ -129,7 +131,7 @@ def measure(fields: Sequence[Any], columns: Sequence[str], run: bool, texts: str
             known[program] = _compile(program.jitted, *program.arguments(_card()))
         programs = [(x.jitted.__name__, known[x], calls) for x, calls in counts.items()]
         found[column] = note(column, programs, chains, width)
-    floor = note("floor", compile_floor(case, width), width, width)
+    floor = note("floor", compile_floor(case, chains, width), chains, width)
     size = 4 * sum(map(math.prod, case.shapes()))
     return {"weight_bytes": size, "steps": {"floor": floor} | found}
 
