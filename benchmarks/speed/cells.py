@@ -17,6 +17,7 @@ import simplicity_jax as sj
 from benchmarks.common.tables import brief
 from benchmarks.speed.meters import Timing, peak_bytes, timed
 from benchmarks.speed.models import Case, Weights
+from simplicity_jax._src.core.convolutions import with_plain_convolutions
 
 STEP_SIZE, NBETA = 1e-7, 500.0
 Cell = dict[str, Any]
@@ -74,13 +75,7 @@ def time_floor(case: Case, repeats: int) -> Cell:
     weights, data = jax.device_put(case.arrays())
     step, rows = jax.jit(functools.partial(descend, case)), np.arange(case.batch_size)
     compiling = {"compile": timed(lambda: step(weights, rows, data), repeats).compile}
-    if not (case.convolves and jax.default_backend() == "cpu"):
-        return _time_scans(case, weights, data, repeats) | compiling
-
-    def run() -> Weights:  # XLA's CPU backend would slow the convolutions inside a loop
-        return functools.reduce(lambda w, _: step(w, rows, data), range(case.num_steps), weights)
-
-    return _per_step(timed(run, repeats), case.num_steps) | compiling
+    return _time_scans(case, weights, data, repeats) | compiling
 
 
 def time_devinterp(case: Case, repeats: int) -> Cell:
@@ -113,7 +108,8 @@ def _per_step(timing: Timing, steps: int) -> Cell:
 def descend(case: Case, weights: Weights, rows: Any, data: Any) -> Any:
     batch = jax.tree.map(lambda x: x[rows], data)
     with jax.default_matmul_precision("highest"):
-        gradient = jax.grad(lambda w: case.loss_fn(w, batch).mean())(weights)
+        slope = jax.grad(lambda w: case.loss_fn(w, batch).mean())
+        gradient = with_plain_convolutions(slope)(weights)
     return optax.tree.add_scale(weights, -STEP_SIZE, gradient)
 
 

@@ -179,7 +179,7 @@ def _without_launches(results: Results) -> Results:
     return results | {"models": {name: trim(row) for name, row in results["models"].items()}}
 
 
-REPORT = Report("kernels", tables, trim=_without_launches)
+REPORTS = [Report("kernels", tables, trim=_without_launches)]
 
 
 def _environment(cuda: Path) -> dict[str, str]:
@@ -222,4 +222,4 @@ def main(argv: Sequence[str]) -> None:
     for option, usual in (("rows", CPU_ROWS), ("columns", COLUMNS)):
         if (chosen := getattr(arguments, option)) != list(usual):
             command += f" --{option} {' '.join(chosen)}"
-    finish(REPORT, store, command, {"models": found}, arguments.publish)
+    finish(REPORTS[0], store, command, {"models": found}, arguments.publish)

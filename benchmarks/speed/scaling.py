@@ -153,7 +153,7 @@ PARTS = {
     "cores": (cores, Report("cores", cores_table)),
     "traced": (traced, Report("traced", traced_table)),
 }
-REPORTS = [report for name, (_, report) in PARTS.items() if name != "traced"]
+REPORTS = [report for _, report in PARTS.values()]
 
 
 def main(argv: Sequence[str]) -> None:

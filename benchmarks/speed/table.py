@@ -48,7 +48,7 @@ def measure(column: str, case: Case, repeats: int) -> cells.Cell:
     variables = {}
     if column == "devinterp":
         variables["JAX_PLATFORMS"] = "cpu"  # leaves the accelerator's memory to PyTorch
-    elif column != "plain" and not (column == "floor" and case.convolves):
+    elif column != "plain":
         variables["JAX_NUM_CPU_DEVICES"] = str(min(num_cores(), case.num_chains))
     return in_new_process(cells.measure, column, case, repeats, **variables)
 

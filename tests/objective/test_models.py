@@ -111,7 +111,7 @@ def test_masks_by_path_filter_and_tree():
     assert len(select_weights(nnx.Param, model)) == 6
 
 
-def test_a_convolution_runs_from_the_host_and_gives_the_same_chains():
+def test_a_convolution_gives_the_same_chains_in_a_loop_and_from_the_host():
     conv, images = nn.Conv(2, (2, 2)), np.random.default_rng(0).random((32, 4, 4, 1))
 
     def loss_fn(variables, x):
@@ -119,7 +119,7 @@ def test_a_convolution_runs_from_the_host_and_gives_the_same_chains():
 
     variables = conv.init(KEY, images)
     scanned = run(variables, images, loss_fn, driver="scan", chains_at_once=3)
-    assert_same_chains(run(variables, images, loss_fn), scanned)
+    assert_same_chains(run(variables, images, loss_fn, driver="host"), scanned)
 
 
 def squares(params, constants):

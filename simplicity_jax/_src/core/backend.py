@@ -17,7 +17,6 @@ _ACCELERATOR_FULL_STEP = 3e10  # one chain keeps the whole device busy
 
 class Habits(NamedTuple):
     vectorise: bool  # run chains side by side, not in turn
-    loops_are_slow: bool
     branches_are_slow: bool
     products_are_slow: bool  # in float32, against TF32
     memory: int  # all the bytes, not the free ones, so that a choice does not depend on the moment
@@ -26,15 +25,14 @@ class Habits(NamedTuple):
 def habits(device: Any, convolves: bool, work: int) -> Habits:
     """For a step of `work`, in weights times examples."""
     memory = (device.memory_stats() or {}).get("bytes_limit") or _CPU_MEMORY
-    if device.platform == "cpu":
-        # Inside a loop, convolutions run on kernels that are many times slower.
-        vectorise = not convolves and work <= _CPU_VECTORISED_WORK
-        return Habits(vectorise, convolves, False, False, memory)
     # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
+    if device.platform == "cpu":
+        vectorise = not convolves and work <= _CPU_VECTORISED_WORK
+        return Habits(vectorise, False, False, memory)
     # A branch, or a loop of unknown length, has the host read its condition from the device.
     is_short = work < _ACCELERATOR_SHORT_STEP
     vectorise = not convolves and work < _ACCELERATOR_FULL_STEP
-    return Habits(vectorise, False, is_short, not is_short, memory)
+    return Habits(vectorise, is_short, not is_short, memory)
 
 
 def memory_for(devices: Sequence[Any]) -> int:

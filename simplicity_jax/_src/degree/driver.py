@@ -73,7 +73,7 @@ def run_from_host(
     placement: Placement,
     progress: bool,
 ) -> Fitted:
-    """One call per forward pass: on CPU, XLA runs convolutions far slower inside a loop."""
+    """One call per forward pass, with a progress bar. Only the rows in use leave the host."""
     total = len(paths.first)
     per_round = layout.lanes * layout.paths_per_batch
     rounds: list[Fitted] = []

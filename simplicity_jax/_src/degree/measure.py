@@ -13,7 +13,6 @@ from flax import struct
 from flax.core import FrozenDict
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from simplicity_jax._src.core.backend import habits
 from simplicity_jax._src.core.checks import check_choice, check_count, check_size, widen
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, adopt_callers_mesh, plan_placement
@@ -184,8 +183,7 @@ def _probe(placement: Placement, network: Network, ends: tuple[Rows, Rows]) -> _
     values = max(point_size, outputs[0, 0].size)
     batch_size = int(np.clip(_INPUT_VALUES_PER_BATCH // values, *_BATCH_SIZE_RANGE))
     cost = count_cost(jax.make_jaxpr(network.outputs)(jax.tree.map(lambda x: x[0], batches)).jaxpr)
-    slow = habits(placement.device, "conv_general_dilated" in cost.primitives, 0).loops_are_slow
-    quick_points = 0 if slow else _QUICK_PRODUCTS // max(cost.products // 3, 64 * values)
+    quick_points = _QUICK_PRODUCTS // max(cost.products // 3, 64 * values)
     return _Probe(placement.gather(rows_interact), batch_size, quick_points)
 
 

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from simplicity_jax._src.core.checks import check_callable, count_examples, is_float, widen
+from simplicity_jax._src.core.convolutions import with_plain_convolutions
 from simplicity_jax._src.objective.model import Model, split_model
 
 Rows: TypeAlias = PyTree[Shaped[Array, "row ..."]]
@@ -47,7 +48,7 @@ class Network(struct.PyTreeNode):
 
     def outputs(self, rows: Rows) -> Float[Array, "row ..."]:
         """One array. The leaves of a pytree of outputs are flattened and laid side by side."""
-        leaves = jax.tree.leaves(self.model.call(self.apply_fn, self.model.weights, rows))
+        leaves = jax.tree.leaves(self._call(self.apply_fn, rows))
         count = num_rows(rows)
         if not leaves or any(jnp.shape(x)[:1] != (count,) or not jnp.size(x) for x in leaves):
             raise ValueError(
@@ -64,8 +65,11 @@ class Network(struct.PyTreeNode):
             return leaves[0]
         return jnp.concatenate([x.reshape(count, -1) for x in leaves], axis=1)
 
+    def _call(self, fn: ApplyFn, rows: Rows) -> PyTree:
+        return with_plain_convolutions(self.model.call)(fn, self.model.weights, rows)
+
     def _embed(self, embed_fn: ApplyFn, rows: Rows) -> Rows:
-        embedded = self.model.call(embed_fn, self.model.weights, rows)
+        embedded = self._call(embed_fn, rows)
         if count_examples("embed_fn(...)", embedded) != num_rows(rows):
             raise ValueError("embed_fn must return one row per input. Keep the batch axis first.")
         return embedded

@@ -157,7 +157,7 @@ def choose_layout(
         placement,
         width,
         in_lockstep,
-        driver == "host" or (driver == "auto" and (backend.loops_are_slow or is_large)),
+        driver == "host" or (driver == "auto" and is_large),
         is_cpu and size >= _LARGE_MODEL,
         is_cpu and size <= _SMALL_MODEL,
         backend.branches_are_slow,

@@ -104,7 +104,7 @@ class Chains:
     def _play(self, group: Sequence[Round], stage: Stage, cue: Cue) -> None:
         """Step by step where that lets the rounds share the gradient at the anchor."""
         host, cue = self.host, Cue(*np.array(cue, np.int32))
-        shares = len(group) > 1 and host.layout.stepwise and host.target.corrected.is_on
+        shares = host.shares_between_rounds
         for part in single_steps(cue) if shares else [cue]:
             shared: Shared = {} if shares else None
             for chains in group:

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from simplicity_jax._src.llc.plan import Plan
-from simplicity_jax._src.llc.run.host import Host, Listener
+from simplicity_jax._src.llc.run.host import Host, Listener, Shared
 from simplicity_jax._src.llc.stages import Cue, Stage
 
 _TIMINGS = 2  # of each kind of row; the shortest counts
@@ -30,18 +30,23 @@ class _Rehearsal(Host):
         self._timings = timings
         self._played: dict[Any, list[tuple[float, int]]] = {}  # seconds and gradients
         self._counts: dict[Any, int] = {}
+        self._shared: dict[Any, Any] = {}  # stale answers at the anchor, which cost the same to use
         self.play(plan.preparation())
         self.play(plan.chains())
 
-    def play_row(self, stage: Stage, cue: Cue, listener: Listener) -> None:
+    def play_row(self, stage: Stage, cue: Cue, listener: Listener, shared: Shared = None) -> None:
         # Where the host calls for every step, one step tells the cost of any number.
         repeats = int(cue.count) if self.layout.stepwise else 1
         cue = cue._replace(count=cue.count // np.int32(repeats))
-        kind = stage, int(cue.count)
+        shares = cue.spread and self.shares_between_rounds
+        follows = shares and cue.first_chain // self.layout.round_size % self.layout.in_lockstep
+        kind = stage, int(cue.count), bool(follows)
         self._counts[kind] = self._counts.get(kind, 0) + repeats
         if len(played := self._played.setdefault(kind, [])) < self._timings:
             began, spent, logs = time.perf_counter(), self.spent, []
-            super().play_row(stage, cue, lambda *found: logs.append(found[2]))
+            shared = self._shared if follows else {} if shares else None
+            super().play_row(stage, cue, lambda *found: logs.append(found[2]), shared)
+            self._shared |= shared or {}
             jax.block_until_ready((self.state, logs))
             played.append((time.perf_counter() - began, self.spent - spent))
 

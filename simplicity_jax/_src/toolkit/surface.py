@@ -12,7 +12,6 @@ from flax import struct
 from jaxtyping import Array, Float, PyTree
 from matfree import decomp
 
-from simplicity_jax._src.core.backend import habits
 from simplicity_jax._src.core.checks import Scalar, check_count, check_size
 from simplicity_jax._src.core.control import is_traced, vary_like
 from simplicity_jax._src.core.keys import check_key
@@ -52,18 +51,16 @@ class Surface:
     ) -> None:
         self.key, (opened, feed) = check_key(key), open_data(data, None, batch_size)
         selection = select_weights(mask, params)
-        self.objective, placement = build_objective(loss_fn, params, selection, opened)
+        self.objective, _ = build_objective(loss_fn, params, selection, opened)
         if in_own_units:
             self.objective = choosing.in_own_units(
                 loss_fn, params, data, batch_size=opened.batch_size, mask=mask
             )
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
-        cost, num_losses, _ = self.objective.survey(first := fill(feed, first))
+        num_losses = self.objective.survey(first := fill(feed, first)).num_losses
         self.objective = weigh(self.objective, feed, first)
         self._source = _Source(self.objective, feed, num_losses == opened.batch_size, self.traced)
-        backend = habits(placement.device, "conv_general_dilated" in cost.primitives, cost.products)
-        self._on_host = backend.loops_are_slow or feed is not None
         self.baseline, self.slope = self.loss_and_gradient(self.origin)
         if not self.traced:
             finite = jax.jit(Objective.finite_arrays)(self.objective, self.slope)
@@ -80,7 +77,7 @@ class Surface:
         return self.objective.model.masked(noise)
 
     def scan(self, body: Callable[..., Any], carry: PyTree, name: str, length: int) -> PyTree:
-        """The stacked outputs. A host loop keeps convolutions fast on CPU, and compiles once."""
+        """The stacked outputs. A direct call loops on the host, and so compiles once."""
         check_size(24, **{name: check_count(name, length)})
         if self.traced:
             return jax.lax.scan(body, carry, jnp.arange(length))[1]
@@ -93,7 +90,7 @@ class Surface:
     def lanczos(self, start: Weights, num_steps: int) -> Tridiagonal:
         """The Hessian on the space that `start` spans with its products, for up to `num_steps`."""
         steps = min(num_steps, optax.tree.size(start))
-        if self.traced or not self._on_host:
+        if self._source.feed is None:
             return _lanczos_compiled(steps, self._source.replace(compiled=True), start)
         with jax.disable_jit():
             return _lanczos(steps, self._source, start)

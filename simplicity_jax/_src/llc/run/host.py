@@ -60,6 +60,11 @@ class Host:
     def target(self) -> Target:
         return self.state["target"]  # type: ignore[no-any-return]
 
+    @property
+    def shares_between_rounds(self) -> bool:
+        layout = self.layout
+        return layout.in_lockstep > 1 and layout.stepwise and self.target.corrected.is_on
+
     def _play_in_parts(self, stage: Stage, cue: Cue, shared: Shared) -> PyTree:
         """Draw, take each gradient with the gradient's own program, and conclude."""
         layout, state, target = self.layout, self.state, self.target
