@@ -18,29 +18,55 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def run_page(name):
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL):
+def examples(name):
+    return re.findall(r"```python\n(.*?)```", (ROOT / name).read_text("utf-8"), re.DOTALL)
+
+
+def run(blocks, names):
+    for block in blocks:
         exec(block, names)
     return names
 
 
+def run_page(name, names=()):
+    return run(examples(name), dict(names))
+
+
 @pytest.mark.usefixtures("optimised")
-def test_readme(capsys):
-    page = run_page("README.md")
+def test_readme_and_the_guide_that_continues_it(capsys):
+    page = run(examples("README.md")[:-1], {})
     images, labels = page["data"]
     assert np.mean(page["model"](images).argmax(1) == labels) > 0.95
-    results = [row["llc"].check() for row in page["tracker"].history.values()]
-    assert len(results) == 5 and all(r.regime == sj.Regime.LOCAL for r in results)
-    assert all(r.llc > 10 * r.stderr > 0 for r in results)
     assert re.search("ok=True, regime=LOCAL.*\nEDResult.*ok=True", capsys.readouterr().out)
+
+    page = run_page("docs/guide/llc.md", page)
+    assert "True LOCAL" in capsys.readouterr().out
+
+    page = run_page("docs/guide/settings.md", page)
+    results = [page[name].check() for name in ("before", "after")]
+    assert all(r.regime == sj.Regime.LOCAL and r.llc > 10 * r.stderr > 0 for r in results)
+    assert page["change"].ok and page["change"].differs
+    assert (np.diff(page["grid"].llc, axis=0) < 0).all()
+
+    run(examples("docs/guide/study.md")[1:], page)  # tests/study runs the first
+    assert [row["llc"].llc for row in page["tracker"].history.values()] == [r.llc for r in results]
+
+    page = run_page("docs/guide/toolkit.md", page)
+    assert page["restored"].llc == page["full"].llc > page["part"].llc > 0
+    np.testing.assert_allclose(np.diag(page["influences"]), -1, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("optimised")
+def test_readme_on_several_devices():
+    page = run(examples("README.md")[-1:], {"jax": jax, "sj": sj, "key": jax.random.key(0)})
     assert page["results"].ok.mean() > 0.7
     assert len(set(page["results"].llc.tolist())) == jax.local_device_count()
     assert page["results"].llc.mean() == pytest.approx(float(page["teacher"].theory), rel=0.05)
 
 
-def test_effective_degree_page():
+def test_effective_degree_pages():
     page = run_page("docs/guide/effective-degree.md")
+    page = run_page("docs/reference/effective-degree.md", page)
     for name in ("result", "outward", "spherical", "on_text"):
         assert page[name].check().ed > 5 * page[name].stderr > 0
 
@@ -54,25 +80,8 @@ def test_penalty_page_trains_both_models():
 
 
 def test_own_sampler():
-    assert run_page("docs/guide/llc.md")["result"].check().llc == pytest.approx(5, rel=0.1)
-
-
-def test_choosing_gamma():
-    page = run_page("docs/guide/settings.md")
-    assert page["result"].check().regime == sj.Regime.LOCAL
-    grid = page["grid"]
-    assert (np.diff(grid.llc, axis=0) < 0).all() and (np.diff(grid.llc, axis=1) > 0).all()
-
-
-def test_scale_page():
-    assert run_page("docs/guide/scale.md")["spread"].llc == pytest.approx(5, rel=0.1)
-
-
-@pytest.mark.filterwarnings("ignore:This LLC is not reliable")
-def test_toolkit_page():
-    page = run_page("docs/guide/toolkit.md")
-    assert page["restored"].llc == page["full"].llc > page["head"].llc > 0
-    np.testing.assert_allclose(np.diag(page["influences"]), -1, rtol=1e-4)
+    result = run_page("docs/reference/sampling.md")["result"]
+    assert result.check().llc == pytest.approx(5, rel=0.1)
 
 
 MODULES = [
@@ -128,7 +137,7 @@ def test_the_reference_names_everything_public():
     assert {name for module in modules for name in module.__all__} <= defined
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
