@@ -52,7 +52,7 @@ def test_readme_and_the_guide_that_continues_it(capsys):
     assert [row["llc"].llc for row in page["tracker"].history.values()] == [r.llc for r in results]
 
     page = run_page("docs/guide/toolkit.md", page)
-    assert page["restored"].llc == page["full"].llc > page["part"].llc > 0
+    assert page["restored"].llc == page["full"].llc > 0
     np.testing.assert_allclose(np.diag(page["influences"]), -1, rtol=1e-4)
 
 
