@@ -149,7 +149,7 @@ PROBLEMS = {
         "Least squares", _least_squares, least_squares_loss, 1, references.closed_form, 1024, 30_000
     ),
     "dln": Problem(
-        "Linear network", _linear_network, models.squared_error, 1, references.gibbs, 256, 2500
+        "Linear network", _linear_network, models.squared_error, 1, references.gibbs, 256, 3000
     ),
     "mlp": Problem("MLP", _mlp, classifier_loss, 1000, references.long_run(40_000), 512, 20_000),
     "cnn": Problem("CNN", _cnn, classifier_loss, 1000, references.long_run(40_000), 256, 12_000),
@@ -158,7 +158,7 @@ PROBLEMS = {
         _induction,
         induction_loss,
         1000,
-        references.long_run(20_000),
+        references.long_run(16_000),
         250,
         3000,
         _repeater,

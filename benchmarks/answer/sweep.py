@@ -11,8 +11,8 @@ from jaxtyping import Float
 from benchmarks.common.reports import Results
 
 TOLERANCE = 0.03
-# A run is within the tolerance from t if it stays there until 2t. A biased run also passes through
-# the band on its way up, so the sweep goes on to 4t before it believes one.
+# A biased run passes through the band on its way up. So a run is within the tolerance from t only if
+# it stays there until 4t; or, where the budget ends first, to its end and at least until 2t.
 HOLD, CONFIRM = 2, 4
 _FIRST_READING, _READINGS_PER_DOUBLING = 16, 4
 Trace = Float[np.ndarray, "chain step"]  # nbeta (L(w) - L(w*)); NaN once a chain has diverged
@@ -23,7 +23,7 @@ class Run(NamedTuple):
     steps: int = 0
     error: float = math.nan  # of the estimate at `steps`, as a share of the reference
     stderr: float = math.nan
-    within_from: int | None = None  # from this reading on, all are within the tolerance
+    within_from: int | None = None  # the first such t, however little of the run follows it
     dropped: str | None = None  # the reason
 
     def holds(self, factor: int) -> bool:
@@ -51,13 +51,12 @@ def judge(step_size: float, trace: Trace, reference: float) -> Run:
         return Run(step_size, int(finite.argmin()) + 1, dropped="diverged")
     last = estimates(errors, steps)
     error, stderr = float(last.mean()), float(last.std(ddof=1) / len(last) ** 0.5)
-    inside = itertools.takewhile(
-        lambda t: abs(estimates(errors, t).mean()) <= TOLERANCE, reversed(readings(steps))
-    )
+    grid = readings(steps)
+    outside = [t for t in grid if abs(estimates(errors, t).mean()) > TOLERANCE]
+    within_from = next((t for t in grid if not any(t <= u <= CONFIRM * t for u in outside)), None)
     # Away from a minimum a trace overshoots, since noise lifts it faster than descent lowers it.
     falling = max(estimates(errors, steps // 2).mean() - error, 0)
-    is_biased = error - 2 * stderr - falling > TOLERANCE
-    within_from = min(inside, default=None)
+    is_biased = within_from is None and error - 2 * stderr - falling > TOLERANCE
     return Run(step_size, steps, error, stderr, within_from, "biased" if is_biased else None)
 
 

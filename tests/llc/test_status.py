@@ -88,7 +88,8 @@ def test_minibatch_noise_is_named_and_control_variates_remove_it():
     assert noisy.diagnostics.noise_bias == pytest.approx(float(noisy.llc) - exact, rel=0.25)
     quiet = run_regression(optimum, data, **options).check()
     assert quiet.llc == pytest.approx(exact, rel=0.05)
-    assert quiet.gradient_evaluations.min() > 40_000 and noisy.gradient_evaluations.max() < 20_300
+    assert 22_500 < quiet.gradient_evaluations.min() < 22_800  # eight chains share one more
+    assert noisy.gradient_evaluations.max() < 20_300
     default = run_regression(optimum, data, **options | {"sampler": None}).check()
     assert default.llc == pytest.approx(exact, rel=0.03)
 

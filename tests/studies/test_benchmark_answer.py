@@ -25,10 +25,11 @@ def test_the_estimate_is_the_mean_of_the_second_half():
     assert sweep.estimates(trace, 40).tolist() == [29.5] * 4
 
 
-def test_time_counts_from_the_last_entry_into_the_band():
+def test_a_run_must_stay_in_the_band_until_four_times_its_entry():
     trace = np.full((4, 4096), REFERENCE)
-    assert sweep.judge(1.0, trace, REFERENCE).within_from == 16
-    trace[:, 500] = 1e6  # in the second half of every run of 501 to 1,001 steps
+    trace[:, :100] = 1e6  # in the second half of every run of under 200 steps
+    assert sweep.judge(1.0, trace, REFERENCE).within_from == 215
+    trace[:, 500] = 1e6  # and of 501 to 1,001 steps
     run = sweep.judge(1.0, trace, REFERENCE)
     assert run.within_from == 1024 and run.holds(4)
     assert not sweep.judge(1.0, trace[:, :2000], REFERENCE).holds(2)

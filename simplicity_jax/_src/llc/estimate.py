@@ -77,13 +77,14 @@ def estimate_llc(
       sampler: from `samplers`. The default, `samplers.adaptive()`, tunes itself.
       num_chains: independent chains.
       num_steps: steps per chain, burn-in included. The default is 4,000. With no `burn_in`,
-        `tolerance` or `observables`, a direct call ends after 1,000 if it is `ok` and within 3%.
+        `tolerance` or `observables`, a direct call ends after 1,000 if it is then `ok`, with a
+        standard error within 1.5%.
       burn_in: steps left out of the estimate. The default is half of them.
       tolerance: stop once the trace has settled and the standard error is this share of the
         estimate, with `num_steps` as the ceiling. A run that ends above it is `IMPRECISE`.
         Under `jit` every step is taken.
-      batch_size: examples per step. The default is all the data up to 2,048 examples, else 512,
-        and fewer where an example is costly.
+      batch_size: examples per step. The default is 512, or down to 64 where an example is
+        costly; or all the data, if they are no more than four such batches.
       n: the number of training examples, where `data` does not show it.
       mask: which weights move: a pytree prefix of booleans or boolean arrays, a path pattern
         such as "Dense_0" or "*/kernel", an NNX filter, or a list of patterns and filters.
