@@ -149,7 +149,8 @@ def test_the_default_batch_follows_the_cost_of_an_example():
         return plan.settings["batch_size"]
 
     assert [batch_size(width) for width in (1, 2**14, 2**21)] == [2000, 64, 4]
-    assert Cost(products=512 * 2**23).affordable_batch(512) == 128
+    sizes = [Cost(products=n * 2**17).affordable_batch(n, is_whole=True) for n in (500, 600)]
+    assert sizes == [500, 128] and Cost(products=2**32).affordable_batch(512, False) == 64
 
 
 def test_a_raw_rbg_key_equals_the_typed_one():

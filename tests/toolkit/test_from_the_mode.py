@@ -121,3 +121,11 @@ def test_volume_scaling_goes_down_to_the_minimum():
     # The minimum lies outside the smallest box, and rounding hides all but the rim of the next.
     for given in ({"baseline": "start"}, {"radius": 0.005}, {"radius": 0.02}):
         assert not sj.volume_llc(*problem, mask=FIRST_TWO, num_particles=128, **given).ok
+
+
+@pytest.mark.usefixtures("optimised")
+def test_the_error_of_volume_scaling_covers_an_undecided_multiplicity():
+    problem = lambda w, batch: (w[0] * w[1]) ** 2, np.zeros(2, np.float32), np.zeros(1)
+    found = [sj.volume_llc(jax.random.key(i), *problem, num_particles=128) for i in range(6)]
+    assert {int(x.multiplicity) for x in found} == {1, 2}
+    assert all(abs(x.llc - 0.5) < 3 * x.stderr for x in found)

@@ -178,14 +178,19 @@ def _estimate(
     fitted = resolved & (jnp.arange(_LEVELS) >= resolved.sum() // 3)
     log_thresholds = jnp.log(jnp.where(fitted, thresholds / highest.max(), 0.5))
     fit = functools.partial(_fit, log_volumes, fitted)
-    _, misfits = jax.vmap(fit, (None, 0))(log_thresholds.mean(0), jnp.array(candidates))
-    best = jnp.array(candidates)[misfits.argmin()]
-    slopes, _ = jax.vmap(fit, (0, None))(log_thresholds, best)
+    fit_each = jax.vmap(jax.vmap(fit, (None, 0)), (0, None))
+    every_slope, misfits = fit_each(log_thresholds, jnp.array(candidates))
+    # The lowest multiplicity, unless the populations agree that another fits better.
+    worse = misfits - misfits[:, misfits.mean(0).argmin(), None]
+    is_as_good = worse.mean(0) <= 2 * worse.std(0, ddof=1) / _GROUPS**0.5
+    best = jnp.array(candidates)[is_as_good.argmax()]
+    slopes = every_slope[:, is_as_good.argmax()]
+    undecided = abs(every_slope.mean(0) - slopes.mean()).max(where=is_as_good, initial=0)
     # Where rounding ends the levels early, in volume and in loss, all that are left feel the box.
     is_deep = resolved[_LEVELS // 2] | (floor < _LEAST_DEPTH * highest.max())
     return VolumeResult(
         slopes.mean(),
-        slopes.std(ddof=1) / _GROUPS**0.5,
+        jnp.hypot(slopes.std(ddof=1) / _GROUPS**0.5, undecided / 2),
         best,
         jnp.median(thresholds, 0),
         jnp.exp(log_volumes),
