@@ -25,10 +25,10 @@ NUM_CHAINS = 4
 _TIMED_STEPS = 100
 
 
-def reference(name: str, arrays: Arrays, tiny: bool) -> Results:
+def reference(name: str, arrays: Arrays, seed: int, tiny: bool) -> Results:
     problem = PROBLEMS[name]
     given = problem.loss_fn, problem.params(arrays.weights), arrays.data
-    return problem.reference(*given, problem.gamma, arrays.nbeta, tiny)
+    return problem.reference(jax.random.key(seed), *given, problem.gamma, arrays.nbeta, tiny)
 
 
 def mean_loss(name: str, arrays: Arrays) -> float:

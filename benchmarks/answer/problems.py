@@ -51,6 +51,7 @@ class Problem(NamedTuple):
     batch_size: int  # devinterp's. It divides n, since devinterp drops the examples left over.
     sweep_steps: int  # of four chains, over all of devinterp's step sizes
     params: Callable[[Weights], Any] = list
+    reference_seeds: tuple[int, ...] = (3,)  # none is the timed call's
 
 
 def least_squares_loss(weights: Weights, batch: tuple[Array, Array]) -> Losses:
@@ -164,7 +165,14 @@ PROBLEMS = {
         _repeater,
     ),
     "resnet": Problem(
-        "ResNet", _resnet, models.resnet_loss, 1000, references.long_run(20_000), 256, 5000
+        "ResNet",
+        _resnet,
+        models.resnet_loss,
+        1000,
+        references.long_run(20_000),
+        256,
+        5000,
+        reference_seeds=(3, 4),
     ),
 }
 

@@ -1,23 +1,21 @@
 """Three ways to the right answer: nbeta (E[L] - L(w*)), which is `raw_llc`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 import simplicity_jax as sj
 from benchmarks.common.reports import Results
-from benchmarks.common.tables import judged
+from benchmarks.common.tables import judged, number
 
-# Takes loss_fn, params, data, gamma, nbeta, and whether this is a dry run.
-Method = Callable[[Any, Any, Any, float, float, bool], Results]
-_SEED = 3  # not the timed call's
+# Takes a key, loss_fn, params, data, gamma, nbeta, and whether this is a dry run.
+Method = Callable[[Any, Any, Any, Any, float, float, bool], Results]
 
 
 def closed_form(
-    loss_fn: Any, params: Any, data: Any, gamma: float, nbeta: float, tiny: bool
+    key: Any, loss_fn: Any, params: Any, data: Any, gamma: float, nbeta: float, tiny: bool
 ) -> Results:
     """For half the squared error of a linear model, at its optimum."""
     inputs = np.asarray(data[0], float)
@@ -26,9 +24,10 @@ def closed_form(
     return {"source": "closed form", "value": value, "stderr": 0.0, "status": "OK"}
 
 
-def gibbs(loss_fn: Any, params: Any, data: Any, gamma: float, nbeta: float, tiny: bool) -> Results:
+def gibbs(
+    key: Any, loss_fn: Any, params: Any, data: Any, gamma: float, nbeta: float, tiny: bool
+) -> Results:
     """For a teacher's regression, which has no noise, so that L(w*) = 0."""
-    key = jax.random.key(_SEED)
     result = sj.dln.exact_llc(key, params, nbeta=nbeta, localization=gamma, num_sweeps=16)
     return {
         "source": "exact sampler",
@@ -43,11 +42,18 @@ def long_run(num_steps: int) -> Method:
 
 
 def _long_run(
-    num_steps: int, loss_fn: Any, params: Any, data: Any, gamma: float, nbeta: float, tiny: bool
+    num_steps: int,
+    key: Any,
+    loss_fn: Any,
+    params: Any,
+    data: Any,
+    gamma: float,
+    nbeta: float,
+    tiny: bool,
 ) -> Results:
     steps = 40 if tiny else num_steps
     result = sj.estimate_llc(
-        jax.random.key(_SEED),
+        key,
         loss_fn,
         params,
         data,
@@ -60,3 +66,14 @@ def _long_run(
         batch_size=32,
     )
     return judged(result) | {"source": f"2 x {steps:,} steps", "value": float(result.raw_llc)}
+
+
+def pooled(runs: Sequence[Results]) -> Results:
+    """Of independent runs of one method."""
+    return {
+        "source": runs[0]["source"] + f", {len(runs)} times" * (len(runs) > 1),
+        "value": np.mean([number(run["value"]) for run in runs]),
+        "stderr": np.linalg.norm([number(run["stderr"]) for run in runs]) / len(runs),
+        "status": next((run["status"] for run in runs if run["status"] != "OK"), "OK"),
+        "runs": runs,
+    }

@@ -11,8 +11,8 @@ from jaxtyping import Float
 from benchmarks.common.reports import Results
 
 TOLERANCE = 0.03
-# A biased run passes through the band on its way up. So a run is within the tolerance from t only if
-# it stays there until 4t; or, where the budget ends first, to its end and at least until 2t.
+# A biased run passes through the band on its way up. So a run is within the tolerance from t only
+# if it stays there until 4t; or, where the budget ends first, to its end and at least until 2t.
 HOLD, CONFIRM = 2, 4
 _FIRST_READING, _READINGS_PER_DOUBLING = 16, 4
 Trace = Float[np.ndarray, "chain step"]  # nbeta (L(w) - L(w*)); NaN once a chain has diverged

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.answer import parts, problems
+from benchmarks.answer import parts, problems, references
 from benchmarks.answer.problems import PROBLEMS
 from benchmarks.answer.sweep import TOLERANCE
 from benchmarks.common.files import StudyError
@@ -112,7 +112,11 @@ def measure(name: str, lasting: Store, times: Store, arguments: argparse.Namespa
     problem, tiny, folder = PROBLEMS[name], arguments.dry_run, lasting.folder
     problems.prepare(name, folder, None if tiny else arguments.data_dir)
     arrays = problems.load(name, folder)
-    reference = lasting.once(f"{name}/reference", parts.reference, name, arrays, tiny)
+    runs = [
+        lasting.once(f"{name}/reference-{seed}", parts.reference, name, arrays, seed, tiny)
+        for seed in problem.reference_seeds
+    ]
+    reference = references.pooled(runs)
     row = {"title": problem.title, "weights": sum(w.size for w in arrays.weights), "n": arrays.n}
     row |= {"gamma": problem.gamma, "nbeta": arrays.nbeta, "reference": reference}
     if {"sweeps", "times"} & set(arguments.parts):

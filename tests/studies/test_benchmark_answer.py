@@ -81,8 +81,17 @@ def test_the_closed_form_agrees_with_quadrature():
     def loss(w):  # without the constant
         return np.sum(w * (x.T @ x @ w.reshape(2, -1)).reshape(w.shape), 0) / 100 - y @ x @ w / 50
 
-    found = references.closed_form(None, None, (x, y), 2.0, 12.0, False)
+    found = references.closed_form(None, None, None, (x, y), 2.0, 12.0, False)
     assert found["value"] == pytest.approx(exact.quadrature(loss, optimum, 12.0, 2.0), rel=1e-4)
+
+
+def test_pooled_references_keep_a_bad_status():
+    runs = [
+        {"source": "long", "value": 10.0, "stderr": 0.3, "status": "OK"},
+        {"source": "long", "value": 11.0, "stderr": 0.4, "status": "NOT_SETTLED"},
+    ]
+    found = references.pooled(runs)
+    assert (found["value"], found["stderr"], found["status"]) == (10.5, 0.25, "NOT_SETTLED")
 
 
 def test_stored_arrays_keep_their_order(tmp_path):
