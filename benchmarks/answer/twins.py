@@ -92,7 +92,8 @@ class Chains:
 
         devinterp replays one order of the batches, so `start` should be a whole number of epochs.
         """
-        losses, weights = np.full(stop - start, np.nan), []
+        losses = np.full(stop - start, np.nan)
+        weights: Weights = []
 
         def sgld(groups: list[dict[str, Any]], **settings: float) -> Any:
             weights.extend(group["params"].data for group in groups)

@@ -70,7 +70,8 @@ def devinterp_chain(case: Case, **sgld: float) -> Any:
     loss_fn = {"resnet": resnet_loss, "transformer": transformer_loss}.get(
         case.model, squared_error
     )
-    return chain_on(loss_fn, *case.arrays(), case.batch_size, **sgld)
+    weights, data = case.arrays()
+    return chain_on(loss_fn, weights, data, case.batch_size, **sgld)
 
 
 def chain_on(
