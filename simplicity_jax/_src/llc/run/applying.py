@@ -33,7 +33,7 @@ def draw_for(
     """For each chain of the round; with a `count`, for that many steps of each."""
     own = cue.first_chain + cue.spread * np.arange(layout.round_size, dtype=np.int32)
     # With control variates, different chains take the batches of chain 0.
-    chains = own[:, None] * (1 - np.int32([0, 1]) * cue.spread * target.corrected.is_on)
+    chains = own[:, None] * (1 - np.arange(2, dtype=np.int32) * cue.spread * target.corrected.is_on)
     data, stream = target.problem.data.replace(source=None), stream + 0 * cue.step
     return layout.call((draw, count), (key, data), chains, (cue.step, stream))
 
