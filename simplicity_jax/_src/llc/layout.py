@@ -26,7 +26,7 @@ from simplicity_jax._src.objective.objective import Objective
 _LARGE_PROGRAM = 256  # operations
 _LARGE_MODEL = 2**23  # weights; separate programs hold fewer copies of them at once
 _SMALL_MODEL = 2**16
-_LONG_STEP = 2**22  # weights times examples, from which a gradient outlasts a step's dispatches
+_LONG_STEP = 2**23  # weights times examples, from which a gradient costs more than a step's calls
 _COPIES_PER_CHAIN, _COPIES_BETWEEN_STEPS = 10, 4
 
 
@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     width: int  # chains vectorised on each lane
     in_lockstep: int  # rounds whose states the devices hold at once
     stepwise: bool  # the host calls the gradient's own program for every step
+    stepwise_if_corrected: bool  # only the host can hand on the gradient at the anchor
     frugal: bool  # spend time to hold fewer copies of the weights
     hasty: bool  # leave the programs that seldom run unoptimised
     fixed_count: bool  # only a loop whose length is known when it is compiled is quick
@@ -44,6 +45,9 @@ class Layout(NamedTuple):
     @property
     def round_size(self) -> int:
         return self.placement.num_lanes * self.width
+
+    def goes_stepwise(self, is_corrected: bool) -> bool:
+        return self.stepwise or (self.stepwise_if_corrected and is_corrected)
 
     @staticmethod
     def on_host(*trees: PyTree) -> bool:
@@ -134,7 +138,6 @@ def choose_layout(
     driver: str,
     chains_at_once: int | None,
     num_chains: int,
-    may_correct: bool,
 ) -> Layout:
     weights, size = objective.origin, optax.tree.size(objective.origin)
     work = max(size * objective.data.batch_size, cost.products)
@@ -149,15 +152,14 @@ def choose_layout(
         _COPIES_BETWEEN_STEPS * width * size_bytes
     )
     in_lockstep = 1 if chains_at_once else min(rounds, 1 + waiting)
-    # Only the host can hand the gradient at the anchor from one round to the next.
-    shares = may_correct and in_lockstep > 1 and work >= _LONG_STEP
-    is_large = cost.operations >= _LARGE_PROGRAM or size >= _LARGE_MODEL or shares
+    is_large = cost.operations >= _LARGE_PROGRAM or size >= _LARGE_MODEL
     is_cpu = placement.device.platform == "cpu"
     return Layout(
         placement,
         width,
         in_lockstep,
         driver == "host" or (driver == "auto" and is_large),
+        driver == "auto" and in_lockstep > 1 and work >= _LONG_STEP,
         is_cpu and size >= _LARGE_MODEL,
         is_cpu and size <= _SMALL_MODEL,
         backend.branches_are_slow,

@@ -118,7 +118,7 @@ def _result(
         "dimension": facts.dimension,
         "devices": layout.placement.mesh.size if layout.placement.mesh else 1,
         "chains_at_once": layout.width,
-        "stepwise": layout.stepwise and not plan.traced,
+        "stepwise": not plan.traced and layout.goes_stepwise(target.corrected.is_on),
     }
     names = plan.objective.model.array_names
     return LLCResult(

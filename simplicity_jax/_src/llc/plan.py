@@ -215,7 +215,7 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     is_preferred = baseline == "mode" or (sampler.prefers_control_variates and passes.exact)
     may_correct = bool(is_preferred if asked is None else asked) and not objective.data.whole
     driver = "host" if feed else driver
-    layout = choose_layout(objective, cost, placement, driver, at_once, num_chains, may_correct)
+    layout = choose_layout(objective, cost, placement, driver, at_once, num_chains)
     is_free = options["matmul_precision"] == "auto" and options["compute_dtype"] is None
     tries_tensor_cores = is_free and layout.has_tensor_cores
     return Plan(

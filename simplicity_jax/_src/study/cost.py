@@ -36,7 +36,7 @@ class _Rehearsal(Host):
 
     def play_row(self, stage: Stage, cue: Cue, listener: Listener, shared: Shared = None) -> None:
         # Where the host calls for every step, one step tells the cost of any number.
-        repeats = int(cue.count) if self.layout.stepwise else 1
+        repeats = int(cue.count) if self.stepwise else 1
         cue = cue._replace(count=cue.count // np.int32(repeats))
         shares = cue.spread and self.shares_between_rounds
         follows = shares and cue.first_chain // self.layout.round_size % self.layout.in_lockstep

@@ -106,7 +106,7 @@ def _iterate(turn: Turn, target: Target, search: Search) -> State:
     following = optax.tree.where(is_last, _new_vector(turn, target, found, search.step), following)
     after = found, search.gradient, following, vector, size, jnp.maximum(reach, _rounding(target))
     # Where far more directions share the rest than can be held, holding more lowers nothing.
-    is_crowded = sharing.min() > 2 * _MOST_DIRECTIONS
+    is_crowded = sharing[0] > 2 * _MOST_DIRECTIONS  # so the last two were both among those
     is_over = is_last & ((index + 1.5 > target.dimension) | is_crowded)
     search = like(search, Search(*after, sharing, search.step + 1))
     return {"search": search, "survey": {"gates": {"direction": ~is_over}}}

@@ -48,7 +48,7 @@ class Host:
     def play_row(self, stage: Stage, cue: Cue, listener: Listener, shared: Shared = None) -> None:
         layout = self.layout
         fixed_count = BLOCK if layout.fixed_count and stage.moves else None
-        if stage.frequent and not layout.stepwise and fixed_count in (None, cue.count):
+        if stage.frequent and not self.stepwise and fixed_count in (None, cue.count):
             listener(stage, cue, self._play_whole(stage, cue, fixed_count))
             for ask in stage.asks:
                 self._spend(int(cue.count) * count_gradients(layout, self.target, ask.paired))
@@ -62,8 +62,11 @@ class Host:
 
     @property
     def shares_between_rounds(self) -> bool:
-        layout = self.layout
-        return layout.in_lockstep > 1 and layout.stepwise and self.target.corrected.is_on
+        return self.layout.in_lockstep > 1 and self.stepwise and self.target.corrected.is_on
+
+    @property
+    def stepwise(self) -> bool:
+        return self.layout.goes_stepwise(self.target.corrected.is_on)
 
     def _play_in_parts(self, stage: Stage, cue: Cue, shared: Shared) -> PyTree:
         """Draw, take each gradient with the gradient's own program, and conclude."""
