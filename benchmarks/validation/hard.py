@@ -147,7 +147,16 @@ def tables(half: str, results: Results) -> dict[str, Table]:
     }
 
 
+def sweep_tables(results: Results) -> dict[str, Table]:
+    problems = {
+        name: problem | {"runs": {g: x for g, x in problem["runs"].items() if g != "default"}}
+        for name, problem in results["problems"].items()
+    }
+    return dict(list(tables("sweeps", results | {"problems": problems}).items())[1:])
+
+
 REPORTS = [Report(f"hard-{half}", functools.partial(tables, half)) for half in HALVES]
+REPORTS.append(Report("hard-sweeps", sweep_tables))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -157,6 +166,7 @@ def main(argv: Sequence[str]) -> None:
     arguments = parser.parse_args(argv)
     half, seed = arguments.half, arguments.seed
     groups = GROUPS[:1] if arguments.default_only else GROUPS
-    store, report = Store(arguments.out / "hard" / half), REPORTS[list(HALVES).index(half)]
+    store = Store(arguments.out / "hard" / half)
+    report = REPORTS[list(HALVES).index(half) if arguments.default_only else -1]
     command = f"hard --half {half} --seed {seed}" + " --default-only" * arguments.default_only
     finish(report, store, command, measure(store, half, groups, seed), arguments.publish)
