@@ -20,6 +20,7 @@ COMMANDS = {
     "regime": "validation.regime",
     "plain": "validation.plain",
     "induction": "validation.induction",
+    "heads": "validation.heads",
     "tolerance": "validation.tolerance",
     "influence": "validation.influence",
     "precision": "validation.precision",

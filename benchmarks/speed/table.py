@@ -73,8 +73,8 @@ def tables(results: Results) -> dict[str, Table]:
             "{batch_size}, {num_chains}, {num_steps:,}".format(**row["case"]),
             *(cell(row, column, "step", ",.1f", 1e-6) for column in COLUMNS),
             cell(row, "default", "gradients_per_step", ".2f"),
-            ratio(row, "best", "floor"),
-            ratio(row, "devinterp", "best"),
+            ratio(row, "default", "floor"),
+            ratio(row, "devinterp", "default"),
         ]
 
     def costs(row: Results) -> list[Any]:
@@ -84,7 +84,7 @@ def tables(results: Results) -> dict[str, Table]:
 
     labels = list(COLUMNS.values())
     first = ["Model", "Weights", "Batch, chains, steps", *(f"{x}, µs" for x in labels)]
-    first += ["Default's gradients a step", "Best / floor", "devinterp / best"]
+    first += ["Default's gradients a step", "Default / floor", "devinterp / default"]
     second = ["Model", "Gradient compiles, s", *(f"{x}, s" for x in labels[1:-1])]
     second += [f"{x}, GB" for x in labels]
     return {

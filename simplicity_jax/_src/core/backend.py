@@ -82,7 +82,7 @@ def bulk_key(key: PRNGKeyArray) -> PRNGKeyArray:
     On CPU the default generator is a loop of a hundred kernels with arrays between them.
     The four-word one fuses into its consumer, but is slow to compile for splitting keys.
     """
-    words = jnp.pad(jax.random.key_data(key)[:2], (0, 2))
+    words = jnp.pad(jnp.resize(jax.random.key_data(key), (2,)), (0, 2))  # some kinds have one word
     return jax.random.wrap_key_data(words, impl="threefry4x32")
 
 

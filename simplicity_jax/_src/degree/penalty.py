@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped, UInt32
 
 from simplicity_jax._src.core.backend import bulk_key, random_words
 from simplicity_jax._src.core.checks import check_count, check_positive, check_size, count_examples
-from simplicity_jax._src.core.keys import as_key, check_key
+from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, num_rows
 
@@ -79,7 +79,6 @@ def degree_penalty(
 
     def penalty(key: PRNGKeyArray, network: Network, batch: Rows, given: Rows | None) -> Array:
         # One draw for everything: on CPU each split of a key costs as much as a small layer.
-        key = as_key(jnp.resize(jax.random.key_data(key), (2,)))  # some kinds have a single word
         words = random_words(bulk_key(key), (num_paths, 2 + fit.num_nodes))
         (first, first_labels), (second, second_labels) = _pair(words[:, :2], batch, given)
         positions = jax.vmap(fit.place_nodes)(words[:, 2:].astype(float) / 2.0**32)

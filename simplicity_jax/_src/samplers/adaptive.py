@@ -19,7 +19,7 @@ from simplicity_jax._src.samplers.preconditioner import (
     inverse_root_mass,
     update_moments,
 )
-from simplicity_jax._src.samplers.tuning import MASS_FIXED_AT, Probe, Tuning, retune
+from simplicity_jax._src.samplers.tuning import Probe, Tuning, is_learning, retune
 
 _HARDEST_KICK = 4.0  # in thermal momenta
 _CUT = 0.7  # of the step, at each harder one
@@ -135,7 +135,7 @@ class Adaptive(Sampler):
             kept = norm(self.precondition(state, local, push)) / norm(push)
             others = norm(pull) / norm(push) * kept**2
             wanted = jnp.clip(others / 2, softness / 2, 4 * softness).clip(_lightest_mass(local))
-            softness = jnp.where(_is_learning(local) & usable, wanted, softness)
+            softness = jnp.where(is_learning(local) & usable, wanted, softness)
         stiffest = optax.tree.scale(1 / norm(response), response)
         return state._replace(
             stiffest=optax.tree.where(usable & (curvature > 0), stiffest, state.stiffest),
@@ -167,7 +167,7 @@ class Adaptive(Sampler):
 
     def _with_new_mass(self, state: AdaptiveState, local: Local) -> AdaptiveState:
         force = self.precondition(state, local, local.gradient)
-        learns = _is_learning(local) & jnp.isfinite(local.inner(force, force))
+        learns = is_learning(local) & jnp.isfinite(local.inner(force, force))
         moments = update_moments(state.moments, force, _lightest_mass(local))
         moments = optax.tree.where(learns, moments, state.moments)
         return state._replace(moments=moments, scale=inverse_root_mass(moments, local.parts))
@@ -180,10 +180,6 @@ def _direction(position: Weights, state: AdaptiveState, local: Local) -> Weights
     above_rounding = max(1e-4, 4 * local.resolution) * jnp.sqrt(local.inner(scaled, scaled))
     reach = jnp.maximum(jnp.maximum(2 * state.tuning.time_step, above_rounding), 1e-6)
     return optax.tree.scale(reach, direction)
-
-
-def _is_learning(local: Local) -> Scalar:
-    return local.step < MASS_FIXED_AT * local.burn_in
 
 
 def _is_sane(local: Local) -> Scalar:

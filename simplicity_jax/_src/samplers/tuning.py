@@ -14,7 +14,7 @@ _EARLY_HEAT = 0.3
 _COOL_AT, _COOLING = 0.85, 0.2  # shares of burn-in
 _HEAT_GROWS_FROM = 500
 _MOST_FRICTION = 0.12  # for the sake of precision; more would slow the flat directions
-MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
+_MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
 
 
 class Tuning(NamedTuple):
@@ -36,13 +36,17 @@ class Probe(NamedTuple):
     spread: Scalar  # the root mean square of w - m
 
 
+def is_learning(local: Local) -> Scalar:
+    return local.step < _MASS_FIXED_AT * local.burn_in
+
+
 def retune(
     old: Tuning, probe: Probe, step_size: Scalar, heat_share: Scalar, local: Local
 ) -> Tuning:
     curvature, noise, spread = probe
     first, early = local.step == 0, local.step <= _FIRST_STEPS
     tuning = local.step < jnp.maximum(local.burn_in, _FIRST_STEPS)
-    growing = early | (local.step < MASS_FIXED_AT * local.burn_in) | (local.temperature == 0)
+    growing = early | is_learning(local) | (local.temperature == 0)
     noise = jnp.where(early | (old.noise == 0), noise, 0.85 * old.noise + 0.15 * noise)
     level = jnp.maximum(jnp.abs(jnp.where(early, local.excess, old.level)), 0.5)
 
