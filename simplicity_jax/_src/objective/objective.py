@@ -125,6 +125,9 @@ class Objective(struct.PyTreeNode):
         """Over each array of `params`, in the order of `model.array_names`."""
         return self.packing.sums(tree, self.model.array_names)
 
+    def means(self, tree: Weights) -> Float[Array, " array"]:
+        return self.packing.means(tree, self.model.array_names)
+
     def spread(self, values: Float[Array | np.ndarray, " array"]) -> Weights:
         """A value for each array of `params`, as a tree that broadcasts against the weights."""
         return self.packing.spread(jnp.asarray(values), self.model.array_names, self.origin)

@@ -55,6 +55,13 @@ class Packing:
         rows = np.array([place.get(name, -1) for name in names])
         return jnp.concatenate([*found, jnp.zeros(1, found[0].dtype)])[rows]
 
+    def means(self, tree: Weights, names: Sequence[str]) -> Float[Array, " array"]:
+        """As `sums`. The sizes are given, since XLA takes seconds to fold a sum of ones."""
+        sizes = {name: x.size for name, x in tree.items()}
+        sizes |= dict(zip(self.names, self.sizes, strict=True))
+        sums = self.sums(tree, names)
+        return sums / np.array([sizes.get(name) or 1 for name in names], sums.dtype)
+
     def spread(
         self, values: Float[Array, " array"], names: Sequence[str], like: Weights
     ) -> Weights:

@@ -54,11 +54,11 @@ def _tried(turn: Turn, target: Target, survey: Survey, sizing: Sizing) -> Weight
 
 
 def _resize(turn: Turn, target: Target, survey: Survey, sizing: Sizing) -> State:
-    tried, ones = _tried_size(target, survey, sizing), optax.tree.ones_like(target.origin)
-    change = optax.tree.sub(turn.answers[0].gradient, sizing.gradient)
-    rise = abs(target.inner(signs(turn, target, tried), change)) / 2
-    moving, whole = (target.problem.sums(x)[survey.cursor] for x in (target.masked(ones), ones))
-    wanted = survey.wishes["matters from"] * abs(survey.fall.value) * moving / whole
+    tried = _tried_size(target, survey, sizing)
+    offset = signs(turn, target, tried)
+    rise = abs(target.inner(offset, optax.tree.sub(turn.answers[0].gradient, sizing.gradient))) / 2
+    moving = target.problem.means(jax.tree.map(lambda x: abs(jnp.sign(x)), offset))
+    wanted = survey.wishes["matters from"] * abs(survey.fall.value) * moving[survey.cursor]
     factor = jnp.sqrt(wanted / rise)
     is_found = factor < 3
     # An array that never matters keeps its own size.

@@ -86,10 +86,9 @@ def signs(turn: Turn, target: Target, sizes: Float[Array, " array"], number: int
 def own_sizes(target: Target) -> tuple[Float[Array, " array"], Scalar]:
     """The root mean square of each array, and that of all the trainable weights."""
     problem, weights = target.problem, (target.origin, target.problem.frozen_weights)
-    squares = problem.sums(jax.tree.map(jnp.square, target.origin))
-    counts = problem.sums(optax.tree.ones_like(target.origin))
+    squares = problem.means(jax.tree.map(jnp.square, target.origin))
     overall = optax.tree.norm(weights) / float(optax.tree.size(weights)) ** 0.5
-    return jnp.sqrt(squares / jnp.maximum(counts, 1)), overall.astype(squares.dtype)
+    return jnp.sqrt(squares), overall.astype(squares.dtype)
 
 
 def _nudged(turn: Turn, target: Target, survey: Survey) -> Weights:
