@@ -1,5 +1,7 @@
 """What the compiled programs hold, which decides their speed on any backend."""
 
+import functools
+import gc
 import re
 from types import SimpleNamespace
 
@@ -21,7 +23,7 @@ from problems import (
 import simplicity_jax as sj
 from benchmarks.speed import counts
 from benchmarks.speed.models import Case
-from simplicity_jax._src.core import devices
+from simplicity_jax._src.core import devices, programs
 from simplicity_jax._src.core.backend import habits
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc import layout, rounds
@@ -119,6 +121,23 @@ def counted_loss(gradients, calls):
 
 def first_weight(w):
     return w[0]
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda: run_regression(loss_fn=lambda w, batch: squared_error(w, batch), num_steps=30),
+        lambda: sj.effective_degree(KEY, lambda w, x: (x @ w) ** 2, jnp.ones(3), np.eye(3)),
+    ],
+)
+def test_new_functions_do_not_pile_up_programs(monkeypatch, measure):
+    monkeypatch.setattr(programs, "_programs", functools.lru_cache(2)(lambda functions: {}))
+    live = []
+    for _ in range(4):
+        measure()
+        gc.collect()
+        live.append(len(jax.devices()[0].client.live_executables()))
+    assert live[3] <= live[2]
 
 
 def test_the_gradient_stands_once_under_jit_and_every_use_of_it_is_counted():

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from simplicity_jax._src.core.checks import widen
 from simplicity_jax._src.core.devices import Placement
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import Network, Rows, take_rows
 from simplicity_jax._src.degree.rounding import degree_of_rounding
@@ -99,7 +100,7 @@ def run_from_host(
     return _in_path_order(stacked, total)
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "placement"))
+@functools.partial(jit_for_recent, static_argnums=(4, 5))
 def run_compiled(
     network: Network,
     fit: Fit,
@@ -119,7 +120,7 @@ def run_compiled(
     return _in_path_order(jax.lax.map(run_round, layout.arrange(paths)), len(paths.first))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit_for_recent, static_argnums=0)
 def _evaluate(
     placement: Placement,
     network: Network,

@@ -17,6 +17,7 @@ from simplicity_jax._src.core.checks import check_choice, check_count, check_siz
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, adopt_callers_mesh, plan_placement
 from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.degree.driver import Fitted, Layout, Paths, run_compiled, run_from_host
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, take_rows
@@ -167,7 +168,7 @@ class _Probe(struct.PyTreeNode):
     quick_points: int = struct.field(pytree_node=False)  # too few for the host to be worth a visit
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit_for_recent, static_argnums=0)
 def _probe(placement: Placement, network: Network, ends: tuple[Rows, Rows]) -> _Probe:
     """Run one point in different company, to catch a training mode that Flax cannot report."""
     points = network.points(widen(ends[0]), widen(ends[1]), jnp.array([[0.5, 0.1, 0.95]]))

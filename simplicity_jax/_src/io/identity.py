@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, PyTree
 
 from simplicity_jax._src.core.backend import bulk_key
 from simplicity_jax._src.core.keys import KeyWords, as_key, is_key
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.objective import Objective
 
@@ -139,7 +140,7 @@ def _parts(array: Any) -> Iterator[Any]:
             yield from _parts(array[row])
 
 
-@jax.jit
+@jit_for_recent
 def _probe(
     key: KeyWords, objective: Objective, batch: Batch, observables: Observables, reach: float
 ) -> Float[Array, " function"]:

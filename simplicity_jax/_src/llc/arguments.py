@@ -11,6 +11,7 @@ import numpy as np
 from simplicity_jax._src.core.checks import check_callable, check_count, check_positive, check_size
 from simplicity_jax._src.core.devices import Placement
 from simplicity_jax._src.core.keys import KeyWords, as_key
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.llc.schedule import Schedule
 from simplicity_jax._src.objective.data import Batch, Data
 from simplicity_jax._src.objective.masks import select_weights
@@ -117,10 +118,10 @@ def check_draws(
 
 def observed(objective: Objective, fn: jax.tree_util.Partial) -> Any:
     """The shapes of an observable."""
-    return _observe.eval_shape(objective, fn)
+    return jax.eval_shape(_observe, objective, fn)
 
 
-@jax.jit
+@jit_for_recent
 def _observe(objective: Objective, fn: jax.tree_util.Partial) -> Any:
     return objective.observe(fn, objective.origin)
 

@@ -3,7 +3,6 @@
 Nothing here changes a result beyond rounding.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from simplicity_jax._src.core.backend import frugal_options, habits, hasty_optio
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement, spec_of
 from simplicity_jax._src.core.keys import is_key
+from simplicity_jax._src.core.programs import programs_for
 from simplicity_jax._src.objective.cost import Cost
 from simplicity_jax._src.objective.objective import Objective
 
@@ -67,8 +67,10 @@ class Layout(NamedTuple):
         """
         on_host = self.on_host(args)  # only an outermost program takes options, or donations
         wishes = in_place, self.frugal, self.hasty and seldom
-        program = _compiled(fn, *(wish and on_host for wish in wishes))
-        return self.placement.call(program, self, *args, mixes_tasks=mixes_chains)
+        kind, programs = (fn, *(wish and on_host for wish in wishes)), programs_for(args)
+        if kind not in programs:
+            programs[kind] = _compiled(*kind)
+        return self.placement.call(programs[kind], self, *args, mixes_tasks=mixes_chains)
 
     def on_each_chain(self, fn: Callable[..., Any], shared: PyTree, *each: PyTree) -> Any:
         """`fn(shared, *each)` along the leading axis of `each`."""
@@ -118,7 +120,6 @@ class Layout(NamedTuple):
         return jax.tree.map_with_path(sharding, tree)
 
 
-@functools.cache
 def _compiled(call: Any, in_place: bool, frugal: bool, hasty: bool) -> Any:
     fn, *static = call if type(call) is tuple else (call,)
 

@@ -15,6 +15,7 @@ from simplicity_jax._src.core.checks import Scalar, check_callable, is_float, wi
 from simplicity_jax._src.core.control import is_traced, vary_like
 from simplicity_jax._src.core.convolutions import with_plain_convolutions
 from simplicity_jax._src.core.devices import Devices, Placement, plan_placement
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.objective.cost import Cost, count
 from simplicity_jax._src.objective.data import Batch, Data
 from simplicity_jax._src.objective.leaves import trainable_leaves
@@ -146,7 +147,7 @@ class Objective(struct.PyTreeNode):
 
     def survey(self, batch: Batch) -> Survey:
         """Of a batch like this one."""
-        cost, losses, weights = _survey.eval_shape(self, batch)
+        cost, losses, weights = jax.eval_shape(_survey, self, batch)
         return Survey(cost, len(losses), weights is not None)
 
     def with_affordable_batch(self, batch: Batch) -> "Objective":
@@ -180,7 +181,7 @@ def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[L
         return _call_loss(objective, weights, examples)
 
 
-@jax.jit  # so that loss_fn is traced once, however many programs call it
+@jit_for_recent  # so that loss_fn is traced once, however many programs call it
 def _call_loss(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
     model, dtype = objective.model, objective.arithmetic.compute_dtype
     size = len(jax.tree.leaves(examples)[0])
@@ -203,7 +204,7 @@ def _call_loss(objective: Objective, weights: Weights, examples: PyTree) -> tupl
     return widen(losses).reshape(size if losses.ndim else 1, -1).mean(1), totals
 
 
-@jax.jit
+@jit_for_recent
 def _survey(objective: Objective, batch: Batch) -> tuple[Cost, Losses, Any]:
     cost = count(jax.make_jaxpr(objective.losses)(objective.origin, batch).jaxpr)
     examples = objective.data.examples(batch)

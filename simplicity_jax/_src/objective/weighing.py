@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import for_each, is_traced, vary_like
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.objective.data import Batch, Feed
 from simplicity_jax._src.objective.model import depends
 from simplicity_jax._src.objective.objective import Objective
@@ -48,10 +49,10 @@ def _mean_weight(objective: Objective, feed: Feed) -> Scalar:
     return for_each(sample, zero, np.arange(count), traced)
 
 
-_compiled_mean_weight = jax.jit(_mean_weight)
+_compiled_mean_weight = jit_for_recent(_mean_weight)
 
 
-@jax.jit  # which drops the model from the program, as the weights do not depend on it
+@jit_for_recent  # which drops the model from the program, as the weights do not depend on it
 def _add(total: Scalar, objective: Objective, batch: Batch, shares: Any) -> Scalar:
     weights = objective.example_weights(objective.origin, batch)
     return total + (weights * shares).sum().astype(total.dtype)

@@ -15,6 +15,7 @@ from matfree import decomp
 from simplicity_jax._src.core.checks import Scalar, check_count, check_size
 from simplicity_jax._src.core.control import is_traced, vary_like
 from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.llc import choosing
 from simplicity_jax._src.objective.cost import count
 from simplicity_jax._src.objective.data import Batch, Feed, fill, open_data
@@ -63,7 +64,7 @@ class Surface:
         self._source = _Source(self.objective, feed, num_losses == opened.batch_size, self.traced)
         self.baseline, self.slope = self.loss_and_gradient(self.origin)
         if not self.traced:
-            finite = jax.jit(Objective.finite_arrays)(self.objective, self.slope)
+            finite = jax.jit(Objective.finite_arrays)(self.objective.without_loss(), self.slope)
             self.objective.check_finite(np.isfinite(self.baseline), finite)
 
     def loss_and_gradient(self, position: Weights) -> tuple[Scalar, Weights]:
@@ -118,7 +119,7 @@ def _lanczos(steps: int, source: _Source, start: Weights) -> Tridiagonal:
     return jnp.where(reached, diagonal, diagonal[0]), jnp.where(alive, below, 0)
 
 
-_lanczos_compiled = jax.jit(_lanczos, static_argnums=0)
+_lanczos_compiled = jit_for_recent(_lanczos, static_argnums=0)
 
 
 def _mean(source: _Source, fn: Callable[..., PyTree], argument: Weights, like: PyTree) -> PyTree:
@@ -137,7 +138,7 @@ def _mean(source: _Source, fn: Callable[..., PyTree], argument: Weights, like: P
     )
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+@functools.partial(jit_for_recent, static_argnums=0, donate_argnums=3)
 def _accumulate(
     fn: Callable[..., PyTree], objective: Objective, argument: Weights, total: PyTree, *rows: Any
 ) -> PyTree:

@@ -21,6 +21,7 @@ from simplicity_jax._src.core.checks import (
 )
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.objective.data import Batch, open_data
 from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.objective import (
@@ -124,12 +125,12 @@ def volume_llc(
     return _estimate(key, objective, centre, radius, particles, candidates)
 
 
-@jax.jit
+@jit_for_recent
 def _slope(objective: Objective) -> Float[Array, " weight"]:
     return objective.gradient(objective.origin, Batch())[1][PACKED]
 
 
-@jax.jit
+@jit_for_recent
 def _descend(objective: Objective, radius: Scalar) -> Float[Array, " weight"]:
     """The lowest point that L-BFGS visits in the box around w*."""
     origin, solver = objective.origin[PACKED], optax.lbfgs()
@@ -149,7 +150,7 @@ def _descend(objective: Objective, radius: Scalar) -> Float[Array, " weight"]:
     return positions[jnp.where(inside, rises, jnp.inf).argmin()]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jit_for_recent, static_argnums=(4, 5))
 def _estimate(
     key: PRNGKeyArray,
     objective: Objective,
