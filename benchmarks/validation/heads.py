@@ -33,7 +33,10 @@ def every_head(seed: int, store: Store) -> Results:
 def one_head(seed: int, run: str) -> Results:
     checkpoints, data = induction.train(seed)
     model = checkpoints[STEPS[-1]]
-    options = {"mask": sj.attention_head(model, "second/heads", 0), "nbeta": 2000.0} | RUNS[run]
+    options: Any = RUNS[run] | {
+        "mask": sj.attention_head(model, "second/heads", 0),
+        "nbeta": 2000.0,
+    }
     problem = induction.loss_fn, model, data[:NUTS_ROWS]
     gamma = sj.relative(100.0)
     return judged(sj.estimate_llc(jax.random.key(seed), *problem, localization=gamma, **options))
