@@ -97,7 +97,7 @@ def run(study, data_dir, out, *options):
 
 @pytest.mark.filterwarnings("ignore:The top quarter")
 def test_images(data_dir, tmp_path):
-    changes = ["depth=0", "epochs=40", "seeds=[1]", "num_candidates=1"]
+    changes = ["depth=0", "epochs=40", "seeds=[1]", "num_candidates=1", "measured_paths=128"]
     methods = run(penalty_images, data_dir, tmp_path, "--set", *changes)
     assert list(methods) == list(penalty_images.METHODS)
     assert all(method["summary"]["accuracy"]["mean"] > 60 for method in methods.values())
