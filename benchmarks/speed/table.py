@@ -54,6 +54,9 @@ def measure(column: str, case: Case, repeats: int) -> cells.Cell:
 
 
 def tables(results: Results) -> dict[str, Table]:
+    shown = {name: x for name, x in COLUMNS.items() if name in results["rows"][0]["cells"]}
+    compiled = {name: x for name, x in shown.items() if name != "devinterp"}
+
     def cell(row: Results, column: str, field: str, form: str, unit: float = 1) -> str:
         found = row["cells"].get(column, "not run")
         if isinstance(found, str):
@@ -71,21 +74,21 @@ def tables(results: Results) -> dict[str, Table]:
             row["name"],
             f"{row['weights']:,}",
             "{batch_size}, {num_chains}, {num_steps:,}".format(**row["case"]),
-            *(cell(row, column, "step", ",.1f", 1e-6) for column in COLUMNS),
+            *(cell(row, column, "step", ",.1f", 1e-6) for column in shown),
             cell(row, "default", "gradients_per_step", ".2f"),
             ratio(row, "default", "floor"),
             ratio(row, "devinterp", "default"),
         ]
 
     def costs(row: Results) -> list[Any]:
-        compiling = [cell(row, column, "compile", ".1f") for column in list(COLUMNS)[:-1]]
-        memory = [cell(row, column, "peak_bytes", ".2f", 1e9) for column in COLUMNS]
+        compiling = [cell(row, column, "compile", ".1f") for column in compiled]
+        memory = [cell(row, column, "peak_bytes", ".2f", 1e9) for column in shown]
         return [row["name"], *compiling, *memory]
 
-    labels = list(COLUMNS.values())
+    labels = shown.values()
     first = ["Model", "Weights", "Batch, chains, steps", *(f"{x}, µs" for x in labels)]
     first += ["Default's gradients a step", "Default / floor", "devinterp / default"]
-    second = ["Model", "Gradient compiles, s", *(f"{x}, s" for x in labels[1:-1])]
+    second = ["Model", *(f"{x} compiles, s" for x in compiled.values())]
     second += [f"{x}, GB" for x in labels]
     return {
         "speed": Table(first, map(times, results["rows"])),

@@ -54,6 +54,14 @@ def test_the_step_axis_follows_the_spacing(steps, scale):
     assert drawn(table(steps, ["all"])).get_xscale() == scale
 
 
+def test_the_labels_of_a_short_logarithmic_axis_stay_apart():
+    ax = drawn(table([50, 200, 800], ["all"]))
+    ax.figure.set_size_inches(4, 3)
+    ax.figure.draw_without_rendering()
+    boxes = [x.get_window_extent() for x in ax.get_xticklabels(which="both") if x.get_text()]
+    assert len(boxes) > 2 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
 def test_names_stay_text():
     found = table([r"$\frac$", "b"], ["_a", r"$\bad$"], [r"$\x$", "c"])
     found = found.assign_coords(token=(("probe", "position"), [[r"$\y$", "\n", "z"]] * 2))

@@ -202,6 +202,6 @@ def _set_step_axis(ax: "Axes", steps: np.ndarray) -> None:
     crowded = np.median(positive) - positive[0] < (positive[-1] - positive[0]) / 3
     if logarithmic < linear / 2 or (crowded and positive[-1] >= 100 * positive[0]):
         if len(positive) == len(steps):
-            ax.set_xscale("log")
+            ax.set_xscale("log", subs=(2, 5))  # the labels of all eight would overlap
         else:
             ax.set_xscale("symlog", linthresh=positive[0], linscale=0.5)
