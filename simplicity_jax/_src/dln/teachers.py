@@ -113,7 +113,7 @@ def make_teacher(
     rng = np.random.default_rng(seed)
     shape, ranks = draw_shape(rng, family, size_class, widths)
     if family == "deepest":
-        return Teacher(family, shape, ranks, _aligned_layers(rng, shape, ranks[0]))
+        return Teacher(family, shape, ranks, aligned_layers(rng, shape, ranks[0]))
     return Teacher(family, shape, ranks, _xavier_layers(rng, shape, ranks))
 
 
@@ -169,7 +169,7 @@ def _is_smooth(widths: Sequence[int], ranks: Sequence[int], full: Sequence[int])
     return cut <= 1 and jacobian_bound(widths, ranks) == learning_coefficient(widths, min(ranks))[0]
 
 
-def _aligned_layers(rng: np.random.Generator, widths: Sequence[int], rank: int) -> Layers:
+def aligned_layers(rng: np.random.Generator, widths: Sequence[int], rank: int) -> Layers:
     frames = [np.linalg.qr(rng.standard_normal((w, rank), np.float32))[0] for w in widths]
     return [jax.device_put(a @ b.T) for a, b in itertools.pairwise(frames)]
 

@@ -58,8 +58,8 @@ class LocalView:
         self._grip = None if team.sampler.release == 1 else self._extra_localization()
         self.excess, self.loss_gradient = here.excess, here.gradient
         self.gradient = self._force(position, here)
-        self.second_gradient: Any = self._force(position, others[0]) if others else None
-        self.probed_gradient: Any = None
+        self.batch_change: Any = self._change(others[-1]) if others else None
+        self.probe_change: Any = None
 
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
         if batch not in ((0, 1) if self._turn.is_between_steps else (0,)):
@@ -89,15 +89,21 @@ class LocalView:
         rise = (losses - self._turn.answers[0].baseline).mean()
         return self.nbeta * rise + self.localization / 2 * prior
 
-    def with_probe(self, position: Weights) -> "LocalView":
-        self.probed_gradient = self._force(position, self._turn.answers[2])
+    def with_probe(self, move: Weights) -> "LocalView":
+        hold = self.localization + (0 if self._grip is None else self._grip)
+        pull = self._change(self._turn.answers[1])
+        self.probe_change = optax.tree.add_scale(pull, hold, self._target.masked(move))
         return self
+
+    def _change(self, answer: Answer) -> Weights:
+        return optax.tree.scale(self.nbeta, optax.tree.sub(answer.gradient, self.loss_gradient))
 
     def _force(self, position: Weights, answer: Answer) -> Weights:
         gradient = self._target.with_prior(position, answer.gradient)
         if self._grip is None:
             return gradient
-        return optax.tree.add_scale(gradient, self._grip, self.offset(position, self.mode))
+        # Were it the offset that samplers take too, XLA would keep a copy of it for them.
+        return optax.tree.add_scale(gradient, -self._grip, self.offset(self.mode, position))
 
     def _extra_localization(self) -> Scalar:
         """A chain comes down a ladder of gamma, from `release` times the true one."""
@@ -133,7 +139,7 @@ def _probe(turn: Turn, target: Target, team: Team, walker: Walker) -> Weights:
 def _adapt(turn: Turn, target: Target, team: Team, walker: Walker) -> tuple[Walker, None]:
     local = LocalView(turn._replace(is_between_steps=True), target, team, walker.position)
     if team.sampler.probes:
-        local = local.with_probe(_probe(turn, target, team, walker))
+        local = local.with_probe(team.sampler.probe(walker.position, walker.state, local))
     state = team.sampler.adapt(turn.key, walker.position, walker.state, local)
     return like(walker, Walker(walker.position, state, walker.spent + local.spent)), None
 
@@ -160,7 +166,8 @@ _REWRITES: Any = {"owns": "walkers", "frequent": True}
 BEGIN = of_chains(_start, Ask("anchor", paired=True), reads=READS[:2], owns="walkers", stream=START)
 MOVE = of_chains(_step, ROUGHLY_HERE, moves=True, stream=STEP, log="trace", **_REWRITES)
 RETUNE = of_chains(_adapt, HERE, stream=ADAPT, **_REWRITES)
-PROBE_AND_RETUNE = RETUNE._replace(asks=(HERE, AGAIN, Ask(_probe, paired=True)))
+# The last ask is made with the most answers in memory, so it is one that needs no new position.
+PROBE_AND_RETUNE = RETUNE._replace(asks=(HERE, Ask(_probe, paired=True), AGAIN))
 OBSERVE = of_chains(_observe, log="observables")
 OBSERVE_ANCHOR = OBSERVE._replace(log="at_baseline")
 REPORT = of_chains(_report, log="tuned")

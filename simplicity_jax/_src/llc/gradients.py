@@ -96,9 +96,10 @@ def evaluate(
     if paired is False:
         return here  # type: ignore[no-any-return]
     needed = None if paired is True else paired
-    moved = None if twice is False else (query.position, here.gradient, there)
-    *readings, corrected = layout.call(_pair, target, needed, here.losses, query.batch, moved)
-    return Answer(here.losses, here.gradient if moved is None else corrected, *readings)
+    moved = None if twice is False else (query.position, there)
+    given = here.gradient if moved else None, target, needed, here.losses, query.batch, moved
+    *readings, corrected = layout.call(_pair, *given, in_place=bool(moved))
+    return Answer(here.losses, corrected if moved else here.gradient, *readings)
 
 
 def at_anchor(layout: Layout, target: Target, query: Query, coarse: Any) -> Answer:
@@ -167,11 +168,20 @@ def _gradient(layout: Layout, objective: Objective, query: Query, rider: Weights
 
 
 def _pair(
-    layout: Layout, target: Target, needed: Array | None, losses: Array, batch: Batch, moved: Any
+    layout: Layout,
+    gradient: Weights | None,
+    target: Target,
+    needed: Array | None,
+    losses: Array,
+    batch: Batch,
+    moved: tuple[Weights, Answer] | None,
 ) -> Any:
-    if moved is not None:
-        moved = *moved[:2], jax.tree.map(lambda x: x.repeat(layout.width, 0), moved[2])
-    return layout.on_each_chain(pair, (target, needed), losses, batch, moved)
+    ends = moved and (
+        moved[0],
+        gradient,
+        jax.tree.map(lambda x: x.repeat(layout.width, 0), moved[1]),
+    )
+    return layout.on_each_chain(pair, (target, needed), losses, batch, ends)
 
 
 def pair(shared: tuple[Target, Any], losses: Array, batch: Batch, moved: Any) -> Any:

@@ -94,7 +94,7 @@ def _check_step(turn: Turn, target: Target, team: Team, walker: Walker) -> Readi
     )
     if scales is None:
         return _readings(target, noise_bias=jnp.nan, step_bias=jnp.nan, acceptance=jnp.nan)
-    (here, again, there), nbeta = turn.answers, target.nbeta
+    (here, there, again), nbeta = turn.answers, target.nbeta
     precondition = functools.partial(team.sampler.precondition, walker.state, local)
 
     def inner(metric: Any, first: Weights, second: Weights) -> Scalar:
@@ -102,7 +102,8 @@ def _check_step(turn: Turn, target: Target, team: Team, walker: Walker) -> Readi
 
     noise = precondition(optax.tree.sub(here.gradient, again.gradient))
     heat = nbeta**2 / 8 * inner(scales.mobility, noise, noise)
-    euler = nbeta / 4 * inner(scales.mobility, here.gradient, local.second_gradient)  # type: ignore[arg-type]
+    second_gradient = optax.tree.add(local.gradient, local.batch_change)
+    euler = nbeta / 4 * inner(scales.mobility, here.gradient, second_gradient)
 
     # Metropolis's test. The prior is quadratic, so the trapezoid rule makes no error on it.
     proposal = _proposal(turn, target, team, walker)
@@ -134,4 +135,4 @@ LOOK_TWICE = LOOK._replace(asks=(HERE, ROUGHLY_HERE))
 CHECK_ANCHOR = of_chains(
     _check_anchor, Ask("anchor", paired=True), Ask(_near_anchor, paired=True), log="anchor"
 )
-CHECK_STEP = of_chains(_check_step, HERE, AGAIN, Ask(_proposal, paired=True), log="step")
+CHECK_STEP = of_chains(_check_step, HERE, Ask(_proposal, paired=True), AGAIN, log="step")

@@ -72,7 +72,7 @@ class Stage(NamedTuple):
     then: Callable[..., Any]
     asks: tuple[Ask, ...] = ()
     reads: tuple[str, ...] = ("target", "survey")
-    owns: str | None = None  # the part among those that it rewrites in place
+    owns: str | None = None  # a part that it makes anew or, if it reads it, rewrites in place
     of_chains: bool = False
     moves: bool = False  # `then` is the sampler's step
     frequent: bool = False  # worth a program of its own, with the gradient inside
@@ -107,6 +107,15 @@ def repeat(stage: Stage, count: int = 1, gate: str | None = None, **cue: int) ->
     rows = np.tile(np.array((0, *Cue(**cue)), np.int32), (count, 1))
     rows[:, 1] += np.arange(count, dtype=np.int32)
     return Section((stage,), rows, gate)
+
+
+def needed_by(tape: Tape) -> set[str]:
+    """The parts that it reads before it has made them anew."""
+    needed: set[tuple[str, str | None]] = set()
+    for stages, _, gate in reversed(tape):  # under another gate, the maker may be skipped
+        for stage in reversed(stages):
+            needed = needed - {(stage.owns, gate)} | {(name, gate) for name in stage.reads}
+    return {name for name, _ in needed}
 
 
 def first(chains: PyTree) -> PyTree:

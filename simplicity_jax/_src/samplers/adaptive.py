@@ -1,5 +1,6 @@
 """The default sampler: preconditioned underdamped Langevin dynamics that tunes itself."""
 
+import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -113,18 +114,15 @@ class Adaptive(Sampler):
         def norm(tree: Weights) -> Scalar:
             return jnp.sqrt(local.inner(tree, tree))
 
-        def change(gradient: Weights) -> Weights:
-            return self.precondition(state, local, optax.tree.sub(gradient, local.gradient))
-
         state = self._with_new_mass(state, local)
-        scale = expand(state.scale)
-        noise = norm(optax.tree.mul(scale, change(local.second_gradient))) ** 2 / 2
+        scale, soften = expand(state.scale), functools.partial(self.precondition, state, local)
+        noise = norm(optax.tree.mul(scale, soften(local.batch_change))) ** 2 / 2
         # One power iteration. A finite difference needs no second derivative and feels kinks.
-        direction, pull = _direction(position, state, local), change(local.probed_gradient)
+        direction, pull = _direction(position, state, local), soften(local.probe_change)
         response = optax.tree.mul(scale, pull)
         curvature = norm(response) / norm(direction)
 
-        offset = self.precondition(state, local, local.offset(position, local.mode), -0.5)
+        offset = soften(local.offset(position, local.mode), -0.5)
         spread = norm(optax.tree.div(offset, scale)) / jnp.sqrt(local.dimension)
         probe = Probe(curvature, noise, spread)
         tuning = retune(state.tuning, probe, self.step_size, self.heat, local)
@@ -132,7 +130,7 @@ class Adaptive(Sampler):
         if (softness := state.softness) is not None:
             # Softer than the stiffest of the other directions would only slow these down.
             push = optax.tree.mul(scale, direction)
-            kept = norm(self.precondition(state, local, push)) / norm(push)
+            kept = norm(soften(push)) / norm(push)
             others = norm(pull) / norm(push) * kept**2
             wanted = jnp.clip(others / 2, softness / 2, 4 * softness).clip(_lightest_mass(local))
             softness = jnp.where(is_learning(local) & usable, wanted, softness)
@@ -203,7 +201,7 @@ def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.02) -> Sampler:
     Args:
       step_size: the squared step times the top curvature. The dynamics are stable below 4.
       heat: the share of the estimate that minibatch noise may supply. Past an estimate of 500 it
-        grows with the estimate's square root, at most tenfold and to 0.3.
+        grows with the estimate's square root, at most 2.5 times and to 0.3.
 
     Example:
       >>> careful = sj.samplers.adaptive(0.1, heat=0.005)

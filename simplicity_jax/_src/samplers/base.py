@@ -36,8 +36,8 @@ class Local(Protocol):
     gradient: Weights  # of U
 
     # In `adapt`, for a sampler that `probes`, the gradient of U:
-    second_gradient: Weights  # on a second, independent batch
-    probed_gradient: Weights  # at the position plus what `probe` gives
+    batch_change: Weights  # of `gradient`, on a second, independent batch
+    probe_change: Weights  # of `gradient`, at the position plus what `probe` gives
 
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
         """The gradient of U anywhere. In `adapt`, batch 1 is a second, independent batch.
@@ -108,7 +108,7 @@ class Sampler(struct.PyTreeNode):
         raise NotImplementedError(f"{type(self).__name__} must define step.")
 
     def probe(self, position: Weights, state: Any, local: Local) -> Weights:
-        """The offset from `position` at which `adapt` wants `local.probed_gradient`."""
+        """The offset from `position` at which `adapt` wants `local.probe_change`."""
         raise NotImplementedError(f"{type(self).__name__} must define probe.")
 
     def adapt(self, key: PRNGKeyArray, position: Weights, state: Any, local: Local) -> PyTree:

@@ -12,7 +12,7 @@ from simplicity_jax._src.samplers.momentum import baoab_mobility
 _FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what w* allows
 _EARLY_HEAT = 0.3
 _COOL_AT, _COOLING = 0.85, 0.2  # shares of burn-in
-_HEAT_GROWS_FROM = 500
+_HEAT_GROWS_FROM, _MOST_GROWTH = 500, 2.5
 _MOST_FRICTION = 0.12  # for the sake of precision; more would slow the flat directions
 _MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
 
@@ -64,8 +64,9 @@ def retune(
     # Minibatch noise raises the estimate by mobility * noise / 4. Most of burn-in runs hotter:
     # stiff directions cool quickly afterwards, and slow ones get further.
     progress = local.step / jnp.maximum(local.burn_in, 1)
-    # The heat is measured to about level^(-1/2), so a large estimate can afford more of it.
-    final = heat_share * jnp.clip(jnp.sqrt(level / _HEAT_GROWS_FROM), 1, 10)
+    # The heat is measured to about level^(-1/2), so a large estimate can afford more of it. But
+    # the cooling that cancels it narrows the flat directions, on which a singular model depends.
+    final = heat_share * jnp.clip(jnp.sqrt(level / _HEAT_GROWS_FROM), 1, _MOST_GROWTH)
     final = jnp.minimum(final, _EARLY_HEAT)
     heat = final * (_EARLY_HEAT / final) ** jnp.clip((_COOL_AT - progress) / _COOLING, 0, 1)
     cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))

@@ -39,9 +39,9 @@ def _decide(turn: Turn, target: Target, survey: Survey) -> State:
     return {"survey": {"gates": gates}}
 
 
-def _begin_pass(turn: Turn, scouts: Walker, sums: Sums) -> State:
+def _begin_pass(turn: Turn, target: Target, scouts: Walker) -> State:
     position = first(scouts.position)
-    return {"sums": Sums(position, optax.tree.zeros_like(position), sums.table)}
+    return {"sums": Sums(position, *optax.tree.zeros_like((position, target.table)))}
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def _judging(plan: Pass) -> Stage:
 
 
 DECIDE = Stage(_decide)
-_BEGIN_PASS = Stage(_begin_pass, reads=("scouts", "sums"), owns="sums")
+_BEGIN_PASS = Stage(_begin_pass, reads=("target", "scouts"), owns="sums")
 
 
 def descend(plan: Pass, width: int, num_steps: int) -> Tape:

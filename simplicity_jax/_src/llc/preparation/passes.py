@@ -117,6 +117,5 @@ def _ends(plan: Pass) -> tuple[Stage, Stage]:
         known = {"slope": sums.gradient, "table": sums.table, "tabled": Switch(tabled)}
         return {"target": known, "survey": found}
 
-    return Stage(begin_pass, (AT_ANCHOR,)), Stage(
-        end_pass, (AT_ANCHOR,), ("target", "survey", "sums")
-    )
+    begin = Stage(begin_pass, (AT_ANCHOR,), owns="sums")
+    return begin, Stage(end_pass, (AT_ANCHOR,), ("target", "survey", "sums"))

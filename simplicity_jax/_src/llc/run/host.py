@@ -80,6 +80,7 @@ class Host:
             query = applying.locate(layout, stage, ask, state, turn._replace(along=ask.along))
             answer = self._answer(ask, query._replace(batch=self._fill(query.batch)), shared)
             turn = turn._replace(answers=(*turn.answers, answer))
+            del query  # a copy of the weights
         changes, log = applying.conclude(layout, stage, state, turn)
         self.state = applying.changed(state, settle(changes) if "target" in changes else changes)
         return log
