@@ -19,6 +19,7 @@ from problems import (
 
 import simplicity_jax as sj
 from benchmarks.common.tf32 import tensor_cores
+from simplicity_jax._src.core.devices import Placement
 from simplicity_jax._src.llc.estimate import with_defaults
 from simplicity_jax._src.llc.judging import statistics
 from simplicity_jax._src.llc.plan import make_plan
@@ -102,3 +103,21 @@ def test_steps_take_tf32_only_where_it_does_no_harm(size, is_harmless):
     assert auto.plan["tensor_cores"] == is_harmless and not exact.plan["tensor_cores"]
     assert np.array_equal(auto.trace, exact.trace) != is_harmless
     assert auto.llc == pytest.approx(float(exact.llc), rel=0.01)
+
+
+def test_the_default_never_holds_over_ten_copies_of_the_weights(monkeypatch):
+    """With a search for the mode in several legs, and control variates."""
+    shape, copies, call = (131, 127), [], Placement.call
+
+    def counting(*args, **options):
+        found = jax.block_until_ready(call(*args, **options))
+        live = [x for x in jax.live_arrays() if x.shape in (shape, (1, *shape))]
+        copies.append(len({x.unsafe_buffer_pointer() for x in live}))
+        return found
+
+    monkeypatch.setattr(Placement, "call", counting)
+    x = np.random.default_rng(0).standard_normal((64, 131), np.float32)
+    options = {"num_chains": 1, "num_steps": 400, "sampler": None, "driver": "host"}
+    result = run_regression(jnp.zeros(shape), x, lambda w, x: ((x @ w - 1) ** 2).mean(1), **options)
+    assert result.plan["control_variates"] and result.raw_llc < result.llc
+    assert 6 <= max(copies) <= 10

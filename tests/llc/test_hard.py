@@ -11,6 +11,7 @@ from problems import KEY, ZEROS, assert_same_chains, exact_llc, interrupt, run_q
 import simplicity_jax as sj
 from benchmarks.common.exact import quadrature
 from benchmarks.common.hard_problems import TUNING, features, graded, polynomial, stiff
+from simplicity_jax._src.dln.teachers import aligned_layers
 from simplicity_jax.samplers import rmsprop_sgld, sgld
 
 pytestmark = unchecked
@@ -129,10 +130,9 @@ def test_chains_survive_a_curvature_that_grows(batch_size):
     # At gamma = 1 the curvature varies a millionfold along the valley.
     free = estimate(problem, num_chains=64, batch_size=batch_size)
     assert np.isfinite(free.per_chain).all()
-    if batch_size is None:
-        assert free.llc == pytest.approx(problem.answer()[0], rel=0.15)
-    else:
-        assert not free.ok and free.diagnostics.explored > 1.05
+    # Chains that have shortened their step linger there, so their plain mean reads high.
+    assert free.llc == pytest.approx(problem.answer()[0], rel=0.07)
+    assert free.per_chain.mean() > free.llc
 
 
 def test_one_chains_error_covers_the_answer():
@@ -167,3 +167,17 @@ def test_a_run_too_short_to_tell_flat_from_unexplored_is_not_ok():
     result = run_q(jnp.zeros(600), **options)
     assert result.llc < 0.6 * exact_llc(curvatures, 100)
     assert (result.status == sj.Status.UNEXPLORED).all() and result.stderr < 0.03 * result.llc
+
+
+def test_the_most_cooling_leaves_a_deep_network_near_its_exact_value(monkeypatch, optimised):
+    """As if the estimate were large. Cooling by a fifth would make it read 7% low."""
+    monkeypatch.setattr("simplicity_jax._src.samplers.tuning._HEAT_GROWS_FROM", 1e-3)
+    widths = (48, 51, 46, 39, 21, 33, 20, 52, 20, 36, 38, 14)
+    layers = aligned_layers(np.random.default_rng(0), widths, 4)
+    loss_fn, data = sj.dln.Teacher("deepest", widths, (4,) * 11, layers).regression(KEY, 4000)
+    quantity = {"localization": 32.0, "nbeta": 224.0}
+    exact = sj.dln.exact_llc(KEY, layers, num_sweeps=60, **quantity)
+    options = {"num_chains": 2, "num_steps": 8000, "batch_size": 26} | quantity
+    result = estimate((lambda w, batch: loss_fn(w, batch), layers, data), **options)
+    assert result.tuned["temperature"].mean() < 0.975  # cooler than a small estimate would be
+    assert result.llc == pytest.approx(float(exact.llc), rel=0.045)

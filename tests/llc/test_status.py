@@ -52,6 +52,14 @@ def test_standard_error_of_a_correlated_series():
     assert np.mean(errors) == pytest.approx(true * 2.201 / 1.96, rel=0.08)  # Student's t of 11
 
 
+def test_a_weighted_mean_has_an_error_that_covers_it():
+    runs, kept = autoregressive(4, (800, 1000), 0.9).reshape(200, 4, -1), np.arange(4) > 0
+    weights = np.array([np.nan, 4, 1, 1])
+    means, errors = np.array([statistics.weighted_mean(x, kept, weights) for x in runs]).T
+    np.testing.assert_allclose(means, np.average(runs[:, 1:].mean(2), 1, weights[1:]))
+    assert 0.9 < np.mean(abs(means) < 2 * errors) < 0.99
+
+
 def test_a_large_step_is_named_and_its_bias_measured():
     result = run_q(sampler=sgld(0.01))
     assert (result.status == sj.Status.STEP_TOO_LARGE).all() and "step_size" in result.message

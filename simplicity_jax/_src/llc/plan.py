@@ -166,6 +166,7 @@ class Plan:
             "exact pass": np.bool_(self.passes.exact),
             "mode": np.bool_(self.baseline == "mode"),
             "stiffness": np.bool_(self.team.sampler.uses_stiffness),
+            "weigh chains": np.bool_(self.team.sampler.follows_curvature),
             "matters from": dtype.type(self.matters_from),
         }
 

@@ -61,6 +61,7 @@ def restore_older(plan: Plan, sink: Sink | None, header: dict[str, Any], arrays:
     """An older release kept no mode, so its run is prepared again, in the units that it had."""
     plan = dataclasses.replace(plan, matters_from=0)
     host = ready_for_chains(plan)
+    host.state["survey"].wishes["weigh chains"] = np.False_  # so that its estimate stays
     stiffness = _read_stiffness(plan, upgrade.stiffness(arrays))
     target = host.state["target"] = host.state["target"].replace(stiffness=settle(stiffness))
 

@@ -41,6 +41,7 @@ class Adaptive(Sampler):
 
     adapts: ClassVar[bool] = True
     probes: ClassVar[bool] = True
+    follows_curvature: ClassVar[bool] = True
     uses_stiffness: ClassVar[bool] = True
     prefers_control_variates: ClassVar[bool] = True
     # Released at once, a chain can freeze into a narrow branch of a singular minimum.

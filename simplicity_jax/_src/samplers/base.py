@@ -90,6 +90,9 @@ class Sampler(struct.PyTreeNode):
     adapts: ClassVar[bool] = False  # whether to call `adapt`
     full_batch: ClassVar[bool] = False  # whether every step needs all the data
     probes: ClassVar[bool] = False  # whether to call `probe`, and take two gradients for `adapt`
+    # Whether a chain's "step_size" in `report` depends on where it has been. Chains then count in
+    # proportion to its square root, the time that a step covers.
+    follows_curvature: ClassVar[bool] = False
     uses_stiffness: ClassVar[bool] = False
     prefers_control_variates: ClassVar[bool] = False  # also with baseline="start"
     # The localization starts this many times too strong, and is true from a third of burn-in on.

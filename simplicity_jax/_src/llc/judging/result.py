@@ -33,7 +33,8 @@ class LLCResult(struct.PyTreeNode):
     """An estimate of the local learning coefficient. Under `vmap` every array gains an axis.
 
     Attributes:
-      llc: the mean of the trace after burn-in, over the chains that did not diverge.
+      llc: the mean of the trace after burn-in, over the chains that did not diverge. Chains of
+        the default sampler count in proportion to their time steps.
       raw_llc: the same, measured from L(w*) as published, whatever the baseline.
       stderr: the standard error of either.
       per_chain: each chain's own mean; NaN where it diverged.

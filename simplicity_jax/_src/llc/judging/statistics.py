@@ -48,6 +48,17 @@ def standard_error(draws: Draws, kept: Kept) -> Scalar:
     return error * (1 + 1.5 / (count - 1))
 
 
+def weighted_mean(
+    draws: Draws, kept: Kept, weights: Float[Array, " chain"]
+) -> tuple[Scalar, Scalar]:
+    """With its standard error. Chains of little weight still raise that by disagreeing."""
+    xp = draws.__array_namespace__()
+    shares = xp.where(kept, weights / weights.mean(where=kept), 0)
+    mean = (shares * draws.mean(1)).mean(where=kept)
+    errors = (standard_error(x, kept) for x in (draws, shares[:, None] * (draws - mean)))
+    return mean, xp.maximum(*errors)
+
+
 def shared_variance(draws: Draws, kept: Kept) -> Scalar:
     """What noise that is common to the chains, and new at each step, adds to their mean's variance.
 

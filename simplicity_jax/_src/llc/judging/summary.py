@@ -55,10 +55,13 @@ def _summarize(
     kept = (draws < 1e4 * (facts.dimension + 10)).all(1) & xp.isfinite(draws).all(1)
     kept &= xp.isfinite(record["looks"]["distance"][:, -1])
     draws = xp.where(kept[:, None], draws, 0)
-    llc, stderr = draws.mean(1).mean(where=kept), statistics.standard_error(draws, kept)
+    tuned = {name: x[:, 0] for name, x in record["tuned"].items()}
+    # A chain that shortens its step in a stiff place spends more steps there than it belongs.
+    power = xp.where(survey.wishes["weigh chains"], 0.5, 0)
+    paces = tuned.get("step_size", xp.ones(len(kept))) ** power
+    llc, stderr = statistics.weighted_mean(draws, kept, paces)
     stderr = xp.sqrt(stderr**2 + facts.shares_batches * statistics.shared_variance(draws, kept))
     found = _diagnose(record, facts, window, kept, llc)
-    tuned = {name: x[:, 0] for name, x in record["tuned"].items()}
     seen = {
         Status.NON_FINITE_LOSS: ~(survey.finite_loss & xp.isfinite(baseline).all()),
         Status.NON_FINITE_GRADIENT: ~survey.finite_gradient.all(),
