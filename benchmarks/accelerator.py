@@ -15,6 +15,7 @@ from benchmarks.common.files import StudyError
 
 _LARGE = ["--class", "1M", "10M", "100M", "--teachers", "1", "--steps", "4000", "--seed", "1"]
 _LARGE += ["--protocol", "scaled", "--gradients", "exact"]
+_QUICK = ["--columns", "floor", "default", "devinterp", "--repeats", "1", "--together", "12"]
 
 
 def succeeds(module: Sequence[str], seconds: float) -> bool:
@@ -41,7 +42,7 @@ def main(argv: Sequence[str]) -> None:
     files = ["--json", str(out / "dln.json"), "--plot", str(out / "dln.png")]
     parts = {
         "tests": (["pytest", "-q", "-n", "8", "--ignore=tests/studies"], 150),
-        "speed": (["benchmarks", "speed", "--out", str(out)], 190),
+        "speed": (["benchmarks", "speed", *_QUICK, "--out", str(out)], 190),
         "precision": (["benchmarks", "precision", "--out", str(out)], 60),
         "dln": (["simplicity_jax", "dln", *_LARGE, *files], 180),
     }

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import simplicity_jax as sj
 from benchmarks.common.tables import brief
-from benchmarks.speed.meters import Timing, peak_bytes, timed
+from benchmarks.speed.meters import Timing, peak_bytes, take_turn, timed, timed_each
 from benchmarks.speed.models import Case, Weights
 from simplicity_jax._src.core.convolutions import with_plain_convolutions
 
@@ -24,6 +24,7 @@ Cell = dict[str, Any]
 
 
 def measure(column: str, fields: Sequence[Any], repeats: int) -> Cell:
+    take_turn(alone=False)
     case = Case(*fields)
     if column == "devinterp":
         return time_devinterp(case, repeats)
@@ -74,8 +75,10 @@ def time_floor(case: Case, repeats: int) -> Cell:
     """The fastest way to take bare gradient steps, and the time to compile one."""
     weights, data = jax.device_put(case.arrays())
     step, rows = jax.jit(functools.partial(descend, case)), np.arange(case.batch_size)
-    compiling = {"compile": timed(lambda: step(weights, rows, data), repeats).compile}
-    return _time_scans(case, weights, data, repeats) | compiling
+    scans = _scans(case, weights, data)
+    one, *timings = timed_each([lambda: step(weights, rows, data), *scans.values()], repeats)
+    fastest = min(map(_per_step, timings, scans), key=lambda found: found["step"])
+    return fastest | {"compile": one.compile}
 
 
 def time_devinterp(case: Case, repeats: int) -> Cell:
@@ -93,7 +96,7 @@ def time_devinterp(case: Case, repeats: int) -> Cell:
 
     steps = min(case.num_steps, 2000)
     with contextlib.redirect_stderr(io.StringIO()):
-        short, long = (timed(functools.partial(run, count), repeats) for count in (2, steps + 2))
+        short, long = timed_each([functools.partial(run, x) for x in (2, steps + 2)], repeats)
     return _per_step(long._replace(repeats=[x - short.median for x in long.repeats]), steps) | {
         "peak_bytes": torch.cuda.max_memory_allocated() if DEVICE == "cuda" else peak_bytes(),
         "versions": {name: importlib.metadata.version(name) for name in ("devinterp", "torch")},
@@ -113,8 +116,8 @@ def descend(case: Case, weights: Weights, rows: Any, data: Any) -> Any:
     return optax.tree.add_scale(weights, -STEP_SIZE, gradient)
 
 
-def _time_scans(case: Case, weights: Weights, data: Any, repeats: int) -> Cell:
-    """On batches chosen in advance, with one chain or several on each device."""
+def _scans(case: Case, weights: Weights, data: Any) -> dict[int, Callable[[], Any]]:
+    """By their chain-steps: on batches chosen in advance, with one chain or several a device."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: case.num_chains]), ("chains",))
     weights, data = jax.device_put((weights, data), NamedSharding(mesh, P()))
     steps = max(case.num_steps // 2, 1)
@@ -129,11 +132,10 @@ def _time_scans(case: Case, weights: Weights, data: Any, repeats: int) -> Cell:
         run, mesh=mesh, in_specs=(P(), P(), P("chains")), out_specs=P("chains"), check_vma=False
     )
 
-    def cell(count: int) -> Cell:
+    def scan(count: int) -> Callable[[], Any]:
         rows = np.random.default_rng(0).integers(case.n, size=(count, steps, case.batch_size))
         rows = jax.device_put(rows, NamedSharding(mesh, P("chains")))
-        timing = timed(functools.partial(jax.jit(spread), weights, data, rows), repeats)
-        return _per_step(timing, count * steps)
+        return functools.partial(jax.jit(spread), weights, data, rows)
 
     counts = {mesh.size, case.num_chains // mesh.size * mesh.size}
-    return min(map(cell, counts), key=lambda found: found["step"])
+    return {count * steps: scan(count) for count in counts}

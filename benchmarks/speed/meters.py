@@ -1,15 +1,20 @@
 """Readings of time and of peak memory."""
 
+import fcntl
+import functools
+import os
 import re
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+
+TURNS = "BENCHMARK_TURNS"  # names the file by whose lock processes take turns
 
 
 class Timing(NamedTuple):
@@ -33,7 +38,27 @@ def seconds(call: Callable[[], Any], clock: Callable[[], float] = time.perf_coun
 
 
 def timed(call: Callable[[], Any], repeats: int) -> Timing:
-    return Timing(seconds(call), [seconds(call) for _ in range(repeats)])
+    return timed_each([call], repeats)[0]
+
+
+def timed_each(calls: Sequence[Callable[[], Any]], repeats: int) -> list[Timing]:
+    firsts = list(map(seconds, calls))
+    take_turn(alone=True)
+    return [
+        Timing(first, [seconds(call) for _ in range(repeats)])
+        for first, call in zip(firsts, calls, strict=True)
+    ]
+
+
+def take_turn(alone: bool) -> None:
+    """Processes that share a device compile side by side. One that is timed has it to itself."""
+    if turns := os.environ.get(TURNS):
+        fcntl.flock(_opened(turns), fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+
+
+@functools.cache
+def _opened(path: str) -> int:
+    return os.open(path, os.O_CREAT, 0o600)  # its lock ends with the process
 
 
 def peak_bytes() -> int:

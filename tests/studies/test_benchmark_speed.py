@@ -1,5 +1,6 @@
 """The timing commands, at sizes whose times mean nothing."""
 
+import fcntl
 import json
 import math
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 from benchmarks import cli
 from benchmarks.common.origin import current_origin
 from benchmarks.speed import degree, kernels, kernels_hlo, scaling, session, table
-from benchmarks.speed.meters import Timing
+from benchmarks.speed.meters import TURNS, Timing, take_turn, timed
 from benchmarks.speed.processes import ProcessFailed, in_new_process
 
 
@@ -35,6 +36,22 @@ def test_models_have_their_namesakes_sizes():
 def test_median_and_compile_time():
     timing = Timing(first=10, repeats=[1, 9, 3, 2, 4])
     assert (timing.median, timing.compile) == (3, 7)
+
+
+def test_processes_compile_together_and_are_timed_alone(tmp_path, monkeypatch):
+    def call():
+        try:
+            with open(tmp_path / "turns") as other:
+                fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            shared.append(True)
+        except BlockingIOError:
+            shared.append(False)
+
+    monkeypatch.setenv(TURNS, str(tmp_path / "turns"))
+    shared = []
+    take_turn(alone=False)
+    timed(call, repeats=2)
+    assert shared == [True, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:This LLC is not reliable")
