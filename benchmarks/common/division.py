@@ -25,11 +25,9 @@ def divisions(prime: int) -> Divisions:
     return Divisions(np.stack([quotients * divisors % prime, divisors], axis=1), quotients)
 
 
-def pairs(operands: Operands, moving: tuple[bool, bool], count: int) -> tuple[Operands, Operands]:
-    """Random pairs of these examples that differ in the `moving` operands, and in no other."""
-    first, second = np.nonzero(((operands[:, None] != operands) == moving).all(axis=-1))
-    if not len(first):
-        raise StudyError("No two training examples share an operand. Raise train_share.")
+def pairs(operands: Operands, count: int) -> tuple[Operands, Operands]:
+    """Random pairs of these examples that differ in both operands."""
+    first, second = np.nonzero((operands[:, None] != operands).all(axis=-1))
     chosen = np.random.default_rng(0).integers(len(first), size=count)
     return operands[first[chosen]], operands[second[chosen]]
 
@@ -39,10 +37,11 @@ class Divider(nn.Module):
     width: int
     depth: int
     heads: int
+    dropout: float
 
     def setup(self) -> None:
         self.embedding = nn.Embed(self.prime, self.width)
-        self.encoder = Transformer(self.depth, self.heads, expansion=4)
+        self.encoder = Transformer(self.depth, self.heads, expansion=4, dropout=self.dropout)
         self.head = nn.Dense(self.prime)
 
     def embed(self, operands: Int[Array, "batch 2"]) -> Tokens:

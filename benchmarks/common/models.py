@@ -16,15 +16,19 @@ class Transformer(nn.Module):
     depth: int
     heads: int
     expansion: int
+    dropout: float = 0.0  # of each branch's output, when it is given a key for "dropout"
 
     @nn.compact
     def __call__(self, x: Tokens) -> Float[Array, "batch width"]:
-        width = x.shape[-1]
+        width, drop = (
+            x.shape[-1],
+            nn.Dropout(self.dropout, deterministic=not self.has_rng("dropout")),
+        )
         x = x + self.param("positions", nn.initializers.normal(0.02), x.shape[1:])
         for _ in range(self.depth):
-            x = x + nn.MultiHeadAttention(self.heads)(nn.LayerNorm()(x))
+            x = x + drop(nn.MultiHeadAttention(self.heads)(nn.LayerNorm()(x)))
             hidden = nn.gelu(nn.Dense(self.expansion * width)(nn.LayerNorm()(x)))
-            x = x + nn.Dense(width)(hidden)
+            x = x + drop(nn.Dense(width)(hidden))
         return nn.LayerNorm()(x.mean(axis=1))
 
 

@@ -10,7 +10,7 @@ import optax
 from flax import linen as nn
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from benchmarks.common.calibrated import Chains
+from benchmarks.common import llcs
 from benchmarks.common.data import Images
 from benchmarks.common.images import Pictures, standardize
 from benchmarks.common.models import ResNet
@@ -77,6 +77,13 @@ class Pool:
         record = recipe._asdict() | {"seed": seed, "epochs": count} | seen
         return Member(name, variables, record | score(variables, self.test_set, "test", attempt))
 
+    def llcs(self, study: Study, members: Sequence[Member]) -> tuple[Metrics, list[Metrics]]:
+        """Their one setting, and a record for each member."""
+        models = {member.name: member.variables for member in members if not member.diverged}
+        name = type(self.model).__name__
+        setting, found = llcs.estimate_all(study, name, self.losses, models, self.train_set)
+        return setting, [found.get(member.name, llcs.MISSING) for member in members]
+
     def start(self, recipe: Recipe, seed: int, epochs: int) -> Training:
         num_steps = epochs * (len(self.train_set.labels) // recipe.batch_size)
         variables = self._initialize(jax.random.key(seed))
@@ -136,8 +143,3 @@ class Pool:
         optimizer = self._optimizer(recipe, num_steps)
         moved = descend(optimizer, state._replace(params=params), gradient)
         return moved._replace(params=statistics | {"params": moved.params}), loss
-
-
-def calibrate_once(study: Study, name: str, chains: Chains, members: Sequence[Member]) -> Metrics:
-    models = [member.variables for member in members if not member.diverged]
-    return study.run_once(f"{name}-calibration", lambda: chains.calibrate(models))

@@ -16,13 +16,12 @@ from jaxtyping import PyTree
 from matplotlib.figure import Figure
 
 import simplicity_jax as sj
-from benchmarks.common import calibrated, verdicts
-from benchmarks.common.calibrated import Chains, ChainScale
+from benchmarks.common import llcs, verdicts
 from benchmarks.common.correlation import bootstrap, column, kendall, lead, partial, pearson
 from benchmarks.common.data import CIFAR_CLASSES, fingerprint, load_cifar10, split, take
 from benchmarks.common.images import random_pixels
 from benchmarks.common.models import ResNet, ViT
-from benchmarks.common.pool import FITTED, Member, Pool, Recipe, calibrate_once
+from benchmarks.common.pool import FITTED, Member, Pool, Recipe
 from benchmarks.common.reports import Report, Results
 from benchmarks.common.study import Metrics, Study, chosen_scale, command_line
 from benchmarks.common.tables import Table, number
@@ -43,7 +42,7 @@ STATISTICS = {"pearson": "Pearson", "kendall": "Kendall", "partial": "Partial"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PoolScale(ChainScale):
+class PoolScale:
     vit: tuple[int, int, int, int, int]  # patch, width, depth, heads, expansion
     resnet: tuple[int, ...]  # patch, blocks, then the widths
     train_size: int | None
@@ -58,7 +57,7 @@ class PoolScale(ChainScale):
     max_degree: int
     probe_size: int  # training examples for sharpness
     ascent_steps: int
-    calibrated_models: int = 8  # spread evenly through a pool
+    chain_steps: int
     radii: tuple[float, ...] = (0.05, 0.5)
     adaptive_radii: tuple[float, ...] = (0.5, 2.0)
     ablations: int = len(ED_ABLATIONS)  # how many of them, in order
@@ -71,28 +70,28 @@ SCALES = {
         vit=(16, 8, 0, 1, 1), resnet=(16, 0, 8), train_size=64, epochs=(10,), batch_sizes=(32,),
         vit_rates=(1e-3, 1e-2), vit_decays=(0.0, 1.0), resnet_rates=(0.01, 0.1),
         resnet_decays=(0.0, 0.05), num_paths=4, num_nodes=16, max_degree=5, chain_steps=60,
-        calibration_steps=60, chain_batch_size=32, probe_size=32, ascent_steps=2, radii=(0.05,),
-        adaptive_radii=(0.5,), ablations=1, resamples=20, calibrated_models=2,
+        probe_size=32, ascent_steps=2, radii=(0.05,),
+        adaptive_radii=(0.5,), ablations=1, resamples=20,
     ),
     "cpu": PoolScale(
         vit=(8, 32, 2, 2, 2), resnet=(4, 1, 16, 32), train_size=1000, epochs=(60, 120, 240),
         batch_sizes=(16, 32, 64), vit_rates=(1e-3, 3e-3, 1e-2), vit_decays=(0.0, 0.1, 0.5),
         resnet_rates=(0.02, 0.06, 0.2), resnet_decays=(0.0, 5e-4, 5e-3), num_paths=100,
-        num_nodes=64, max_degree=20, chain_steps=600, chain_batch_size=64, probe_size=500,
+        num_nodes=64, max_degree=20, chain_steps=1500, probe_size=500,
         ascent_steps=15,
     ),
     "paper": PoolScale(
         vit=(4, 192, 12, 3, 4), resnet=(1, 2, 64, 128, 256, 512), train_size=None,
         epochs=(200, 400), batch_sizes=(128, 256, 512), vit_rates=(1e-4, 3e-4, 1e-3),
         vit_decays=(0.0, 0.05, 0.5), resnet_rates=(0.01, 0.03, 0.1),
-        resnet_decays=(0.0, 1e-4, 5e-4), num_paths=400, num_nodes=200, max_degree=40, num_chains=4,
-        chain_steps=4000, chain_batch_size=512, probe_size=2048, ascent_steps=30,
+        resnet_decays=(0.0, 1e-4, 5e-4), num_paths=400, num_nodes=200, max_degree=40,
+        chain_steps=4000, probe_size=2048, ascent_steps=30,
     ),
 }  # fmt: skip
 
 
-def measures_for(pool: Pool, scale: PoolScale, llc: Measure) -> dict[str, Measure]:
-    """Every model gets the same key, so the same paths, batches and noise. None sees test data."""
+def measures_for(pool: Pool, scale: PoolScale) -> dict[str, Measure]:
+    """Every model gets the same key, so the same paths. None sees test data."""
     key, images = jax.random.key(1), pool.train_set.pixels
     degree = functools.partial(
         sj.effective_degree,
@@ -106,7 +105,7 @@ def measures_for(pool: Pool, scale: PoolScale, llc: Measure) -> dict[str, Measur
         "ED": functools.partial(degree, pool.probabilities, inputs=images),
         "Normalised ED": functools.partial(degree, pool.logits, inputs=images, normalize=True),
     }
-    measures: dict[str, Measure] = {**kinds, "LLC": llc}
+    measures: dict[str, Measure] = dict(kinds)
     probe = take(pool.train_set, slice(scale.probe_size))
     for name, climb, radii in (
         ("Sharpness", sj.baselines.sharpness, scale.radii),
@@ -128,15 +127,13 @@ def read(measure: Measure, variables: PyTree) -> Metrics:
     with warnings.catch_warnings(action="ignore"):  # the status is kept
         result = jax.block_until_ready(measure(variables))
     spent = {"seconds": time.process_time() - started}
-    if isinstance(result, dict):
-        return spent | {"value": result["llc"]} | {k: result[k] for k in ("status", "regime")}
     if isinstance(result, sj.EDResult):
         return spent | {"value": float(result.ed if result.ok else np.nan)}
     return spent | {"value": float(result)}
 
 
 def assess(measures: Mapping[str, Measure], member: Member) -> Metrics:
-    skipped = {"value": None, "seconds": None, "status": "training diverged", "regime": "none"}
+    skipped = {"value": None, "seconds": None}
     readings = {
         name: skipped if member.diverged else read(measure, member.variables)
         for name, measure in measures.items()
@@ -174,6 +171,7 @@ def analyse(rows: Sequence[Metrics], scale: PoolScale) -> Metrics:
             for name, found in readings.items()
         }
         | {"Training loss": with_gap(loss) | {"seconds": 0}},
+        "llc_given_norm": across(partial, values["LLC"], gap, values[NORM]),
         "gap_between_seeds": across(kendall, gap[:, 0], gap[:, -1]),
         "leads": {
             degree: {x: across(lead, values[degree], values[x], gap) for x in (sharpest, NORM)}
@@ -183,19 +181,15 @@ def analyse(rows: Sequence[Metrics], scale: PoolScale) -> Metrics:
     }
 
 
-def survey(study: Study, family: str, pool: Pool, recipes: Sequence[Recipe]) -> Metrics:
+def survey(study: Study, pool: Pool, recipes: Sequence[Recipe]) -> Metrics:
     scale: PoolScale = study.scale
     members = [pool.member(study, r, seed, scale.epochs) for r in recipes for seed in scale.seeds]
-    chains, sound = (
-        Chains(scale, pool.losses, pool.train_set),
-        [m for m in members if not m.diverged],
-    )
-    spread = np.linspace(0, len(sound) - 1, min(scale.calibrated_models, len(sound)), dtype=int)
-    calibration = calibrate_once(study, family, chains, [sound[i] for i in spread])
-    measures = measures_for(pool, scale, functools.partial(chains.estimate, calibration))
+    measures = measures_for(pool, scale)
     rows = [study.run_once(m.name, functools.partial(assess, measures, m)) for m in members]
-    llc_runs = [row["measures"]["LLC"] for row in rows]
-    return analyse(rows, scale) | {"calibration": calibration, "llc_runs": llc_runs}
+    setting, estimates = pool.llcs(study, members)
+    for row, found in zip(rows, estimates, strict=True):
+        row["measures"] = {"LLC": found | {"value": found["llc"]}} | row["measures"]
+    return analyse(rows, scale) | {"setting": setting}
 
 
 def tables(results: Results) -> dict[str, Table]:
@@ -229,18 +223,19 @@ def tables(results: Results) -> dict[str, Table]:
     settings = (
         [
             name,
-            *calibrated.summary(pool["calibration"], pool["llc_runs"]),
-            *map(verdicts.interval, pool["with_llc"].values()),
+            *llcs.summary(pool["setting"]),
+            *map(verdicts.interval, (pool["llc_given_norm"], *pool["with_llc"].values())),
         ]
         for name, pool in pools.items()
     )
-    with_degrees = [f"Tau with {name}" for name in DEGREES]
-    measures = next(iter(pools.values()))["with_gap"]
+    relations = ["With the gap, given the norm", *(f"Tau with {name}" for name in DEGREES)]
+    variants = {f"{kind}, {name}" for kind in DEGREES for name in ED_ABLATIONS}  # only plotted
+    measures = [name for name in next(iter(pools.values()))["with_gap"] if name not in variants]
     return {
         "gap-pools": Table(["Pool", *described], itertools.starmap(overview, pools.items())),
         "gap-leads": Table(["Pool", "Measure", "Against", *verdicts.HEADINGS], leads),
         "gap-correlations": Table(["With the gap", *headings, "Seconds"], map(with_gap, measures)),
-        "gap-llc": Table(["Pool", *calibrated.HEADINGS, *with_degrees], settings),
+        "gap-llc": Table(["Pool", *llcs.HEADINGS, *relations], settings),
     }
 
 
@@ -298,6 +293,6 @@ def main(argv: Sequence[str]) -> None:
         if study.trial_steps is not None:
             study.try_steps(family, pool.start(recipes[0], 0, scale.epochs[0]))
         else:
-            pools[type(model).__name__] = survey(study, family, pool, recipes)
+            pools[type(model).__name__] = survey(study, pool, recipes)
     if pools:
         study.finish({"pools": pools})

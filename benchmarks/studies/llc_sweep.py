@@ -12,15 +12,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import simplicity_jax as sj
-from benchmarks.common import calibrated, verdicts
-from benchmarks.common.calibrated import Chains, ChainScale
+from benchmarks.common import llcs, verdicts
 from benchmarks.common.correlation import bootstrap, column, kendall, partial
 from benchmarks.common.data import CIFAR_CLASSES, fingerprint, load_cifar10, split, take
 from benchmarks.common.models import ResNet
-from benchmarks.common.pool import Member, Pool, Recipe, calibrate_once
+from benchmarks.common.pool import Member, Pool, Recipe
 from benchmarks.common.reports import Report, Results
 from benchmarks.common.study import Metrics, Study, chosen_scale, command_line
-from benchmarks.common.tables import Table, number, show
+from benchmarks.common.tables import Table
 
 # Each factor's label, and the sign of a change that strengthens SGD's implicit regularisation.
 FACTORS = {
@@ -35,11 +34,10 @@ NAMES = {
     "train_loss": "Training loss",
     "test_accuracy": "Test accuracy",
 }
-DIVERGED = {"llc": None, "status": sj.Status.NON_FINITE_LOSS.name, "regime": "none"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SweepScale(ChainScale):
+class SweepScale:
     patch: int
     widths: tuple[int, ...]
     blocks: int
@@ -48,6 +46,7 @@ class SweepScale(ChainScale):
     learning_rates: tuple[float, ...]
     batch_sizes: tuple[int, ...]
     momenta: tuple[float, ...]
+    chain_steps: int
     quadratic_size: int = 500  # examples in the Hessian
     quadratic_probes: int = 4
     lanczos_steps: int = 16
@@ -58,37 +57,37 @@ class SweepScale(ChainScale):
 SCALES = {
     "smoke": SweepScale(
         patch=16, widths=(8,), blocks=1, train_size=64, epochs=20, learning_rates=(0.05, 0.2),
-        batch_sizes=(32,), momenta=(0.5, 0.9), chain_steps=60, calibration_steps=60,
-        chain_batch_size=32, quadratic_probes=2, lanczos_steps=4, resamples=20,
+        batch_sizes=(32,), momenta=(0.5, 0.9), chain_steps=60,
+        quadratic_probes=2, lanczos_steps=4, resamples=20,
     ),
     "cpu": SweepScale(
         patch=4, widths=(16, 32), blocks=1, train_size=2000, epochs=60,
         learning_rates=(0.1, 0.2, 0.4), batch_sizes=(16, 32, 64), momenta=(0.5, 0.75, 0.9),
-        chain_steps=1200, chain_batch_size=64,
+        chain_steps=2000,
     ),
     "paper": SweepScale(
         patch=1, widths=(64, 128, 256, 512), blocks=2, train_size=None, epochs=100,
         learning_rates=(0.01, 0.05, 0.2), batch_sizes=(64, 256, 1024), momenta=(0.0, 0.5, 0.9),
-        num_chains=4, chain_steps=4000, chain_batch_size=2048, lanczos_steps=48,
+        chain_steps=4000, lanczos_steps=48,
     ),
 }  # fmt: skip
 
 
-def measure(scale: SweepScale, chains: Chains, calibration: Metrics, member: Member) -> Metrics:
+def beside_llc(scale: SweepScale, pool: Pool, setting: Metrics, member: Member) -> Metrics:
     if member.diverged:
-        return dict.fromkeys(NAMES) | member.record | DIVERGED
-    sample = take(chains.data, slice(scale.quadratic_size))
-    problem = jax.random.key(1), chains.loss_fn, member.variables, sample
-    with warnings.catch_warnings(action="ignore"):  # whether it is ok is kept
+        return dict.fromkeys(NAMES) | member.record
+    sample = take(pool.train_set, slice(scale.quadratic_size))
+    problem = jax.random.key(1), pool.losses, member.variables, sample
+    with warnings.catch_warnings(action="ignore"):  # one that is not ok is left out
         quadratic = sj.quadratic_llc(
             *problem,
             num_probes=scale.quadratic_probes,
             num_steps=scale.lanczos_steps,
-            **calibrated.quantity(calibration),
+            localization=sj.relative(setting["localization"]),
+            nbeta=setting["nbeta"],
         )
-    beside = {"quadratic": float(quadratic.llc), "quadratic_ok": bool(quadratic.ok)}
-    beside["norm"] = float(sj.baselines.parameter_norm(*problem))
-    return member.record | chains.estimate(calibration, member.variables) | beside
+    beside = {"quadratic": float(quadratic.llc) if quadratic.ok else None}
+    return member.record | beside | {"norm": float(sj.baselines.parameter_norm(*problem))}
 
 
 def lines(rows: Sequence[Metrics], factor: str) -> list[list[Metrics]]:
@@ -102,12 +101,13 @@ def lines(rows: Sequence[Metrics], factor: str) -> list[list[Metrics]]:
 
 def effects(rows: Sequence[Metrics], factor: str) -> dict[str, verdicts.Difference]:
     """From the weakest setting to the strongest: the LLC's fall in percent, and accuracy's rise."""
-    llcs, accuracies = (
+    values, accuracies = (
         np.array([column(line, name) for line in lines(rows, factor)])
         for name in ("llc", "test_accuracy")
     )
+    falls = 100 * (1 - values[:, -1] / values[:, 0])
     return {
-        "llc": verdicts.paired(100 * (1 - llcs[:, -1] / llcs[:, 0])),
+        "llc": verdicts.paired(falls[np.isfinite(falls)]),
         "test_accuracy": verdicts.paired(accuracies[:, -1] - accuracies[:, 0]),
     }
 
@@ -120,8 +120,11 @@ def correlations(rows: Sequence[Metrics], scale: SweepScale) -> Metrics:
         for x, y in itertools.combinations(NAMES, 2)
         if x == "llc" or y == "test_accuracy"
     }
-    controlled = (grids[name] for name in ("llc", "test_accuracy", "norm", "train_loss"))
-    return found | {"LLC with test accuracy, given norm and loss": across(partial, *controlled)}
+    controlled = [grids[name] for name in ("llc", "test_accuracy", "norm", "train_loss")]
+    return found | {
+        "LLC with test accuracy, given norm": across(partial, *controlled[:3]),
+        "LLC with test accuracy, given norm and loss": across(partial, *controlled),
+    }
 
 
 def tables(results: Results) -> dict[str, Table]:
@@ -132,26 +135,11 @@ def tables(results: Results) -> dict[str, Table]:
         for name, (claim, worthwhile) in claims.items()
         for factor, label in zip(FACTORS, labels, strict=True)
     )
-    models = (
-        [
-            *(row[name] for name in (*FACTORS, "seed")),
-            f"{number(row['train_loss']):.2g}",
-            f"{number(row['test_accuracy']):.1f}",
-            show(row),
-            row["regime"],
-            f"{number(row['quadratic']):.3g}" + ("" if row.get("quadratic_ok") else " (not ok)"),
-        ]
-        for row in rows
-    )
-    columns = ["Seed", "Training loss", "Test accuracy", "LLC", "Regime", "Quadratic value"]
     pairs = ([pair, verdicts.interval(found)] for pair, found in results["correlations"].items())
     return {
-        "sweep-settings": Table(
-            calibrated.HEADINGS, [calibrated.summary(results["calibration"], rows)]
-        ),
+        "sweep-settings": Table(llcs.HEADINGS, [llcs.summary(results["setting"])]),
         "sweep-effects": Table(["Claim", "Stronger through", *verdicts.HEADINGS], changes),
         "sweep-correlations": Table(["Across models", "Rank correlation"], pairs),
-        "sweep-models": Table([*labels, *columns], models),
     }
 
 
@@ -167,7 +155,7 @@ def plot(results: Results, path: Path) -> None:
         for regime in sj.Regime:
             if chosen := [row for row in rows if row["regime"] == regime.name]:
                 panel.plot(column(chosen, name), column(chosen, "llc"), "o", label=regime.name)
-        panel.plot(column(faulty, name), column(faulty, "llc"), "kx", label="not ok")
+        panel.plot(column(faulty, name), column(faulty, "estimate"), "kx", label="not ok")
         panel.set_xlabel(NAMES[name])
     figure.supylabel("LLC at the calibrated setting", fontsize="medium")
     bottom[-1].legend(fontsize="small")
@@ -190,9 +178,10 @@ def main(argv: Sequence[str]) -> None:
         study.try_steps("resnet", pool.start(recipes[0], 0, scale.epochs))
         return
     members = [pool.member(study, r, seed, [scale.epochs]) for r in recipes for seed in scale.seeds]
-    chains = Chains(scale, pool.losses, pool.train_set)
-    calibration = calibrate_once(study, "pool", chains, members)
-    run = functools.partial(measure, scale, chains, calibration)
-    rows = [study.run_once(member.name, functools.partial(run, member)) for member in members]
-    findings = {"calibration": calibration, "correlations": correlations(rows, scale)}
-    study.finish({"models": rows} | findings)
+    setting, estimates = pool.llcs(study, members)
+    run = functools.partial(beside_llc, scale, pool, setting)
+    rows = [
+        study.run_once(member.name, functools.partial(run, member)) | estimate
+        for member, estimate in zip(members, estimates, strict=True)
+    ]
+    study.finish({"models": rows, "setting": setting, "correlations": correlations(rows, scale)})

@@ -1,8 +1,9 @@
-"""The default sampler against Aoyagi's values, from a thousand weights to a hundred million."""
+"""The default sampler on linear networks, from a thousand weights to a hundred million."""
 
 import dataclasses
 import itertools
 import shutil
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,36 +17,48 @@ from benchmarks.common.tables import Table, number
 from benchmarks.validation.dln_tables import median_and_worst, short
 from simplicity_jax._src.cli.report import format_row, save_plot
 from simplicity_jax._src.dln.suite import Row, Trial, relative_error
+from simplicity_jax._src.dln.teachers import aligned_layers, draw_shape
+from simplicity_jax._src.dln.theory import learning_coefficient
 
 # Class to the number of teachers, and of steps.
-EXACT_GRADIENTS = {"1k": (20, 40_000), "10k": (20, 24_000), "100k": (10, 6000), "1M": (5, 3000)}
-MINIBATCHES = {"1k": (20, 8000), "10k": (20, 8000), "100k": (5, 4000)}
-MISS = 0.05
-# A step costs the number of weights times the narrowest width. Each has three widths so alike that
-# its coefficient depends on the rank, and is below that of a regular model of the same map.
-CHOSEN_WIDTHS = [
-    ("10M", 1000, (600, 2000, 2000, 500, 2000, 1800, 550)),
-    ("10M", 1000, (700, 1500, 1800, 1200, 500, 1600, 1400, 1100, 650)),
-    ("10M", 1000, (800, 2000, 2000, 2000, 500, 700)),
-    ("100M", 1600, (256, 5000, 5000, 5000, 256, 5000, 5000, 5000, 256)),
-]
+DRAWN = {"1k": (10, 20_000), "10k": (10, 20_000), "100k": (5, 12_000), "1M": (5, 12_000)}
+DRAWN |= {"10M": (5, 10_000)}
+# That class draws up to 40 layers, and mostly fewer weights than its name.
+LARGEST = [(3000,) * 13, (2000, 3000, 2700, 2400) * 4 + (2000,)]
+LARGEST += [(1500, 2500, 3000, 2000, 2400) * 4 + (1500,)]
+TWIN_WIDTH, SWEEPS = 96, 80
 
 
-def trials(seed: int) -> list[Trial]:
-    first = Trial(seed=seed, protocol="scaled", gradients="exact")
-    drawn = [
-        dataclasses.replace(first, size_class=name, index=i, num_steps=steps, gradients=gradients)
-        for gradients, rungs in (("exact", EXACT_GRADIENTS), ("minibatch", MINIBATCHES))
-        for name, (count, steps) in rungs.items()
+class Rung(Trial):
+    """At a setting that chains can fill at any depth, and that scales with the widths."""
+
+    @property
+    def quantity(self) -> dict[str, float]:
+        gamma = statistics.geometric_mean(self.drawn_widths)
+        return {"localization": gamma, "nbeta": self.drawn_widths[-1] * gamma / 2}
+
+    def exact_over_theory(self, width: int) -> float | None:
+        """Of a twin with the same proportions, whose typical layer is at most this wide."""
+        rng = np.random.default_rng((self.seed, self.index))
+        widths, ranks = draw_shape(rng, self.family, self.size_class, self.widths)
+        shrink = min(width / statistics.geometric_mean(widths), 1)
+        rank, *narrow = (round(shrink * size) for size in (ranks[0], *widths))
+        twin = dataclasses.replace(self, widths=tuple(narrow))
+        exact = twin.exact(aligned_layers(rng, narrow, rank), SWEEPS)["exact"]
+        return exact and exact / float(learning_coefficient(narrow, rank)[0])
+
+
+def trials(seed: int) -> list[Rung]:
+    first = Rung(seed=seed, protocol="equilibrium", matmul_precision="auto")
+    largest = dataclasses.replace(first, size_class="100M", num_steps=8000, batch_size=1000)
+    return [
+        dataclasses.replace(first, size_class=name, index=i, num_steps=steps)
+        for name, (count, steps) in DRAWN.items()
         for i in range(count)
-    ]
-    return drawn + [
-        dataclasses.replace(first, size_class=name, index=i, num_steps=steps, widths=widths)
-        for i, (name, steps, widths) in enumerate(CHOSEN_WIDTHS)
-    ]
+    ] + [dataclasses.replace(largest, index=i, widths=x) for i, x in enumerate(LARGEST)]
 
 
-def measure(store: Store, trial: Trial) -> Row:
+def sample(store: Store, trial: Rung) -> Row:
     def run() -> Row:
         jax.clear_caches()  # every teacher has its own shapes, and programs pile up
         return trial.run(checkpoints=checkpoints, progress=False)
@@ -53,85 +66,72 @@ def measure(store: Store, trial: Trial) -> Row:
     checkpoints = store.folder / f"chains-{trial.name}"
     row: Row = store.once(trial.name, run)
     shutil.rmtree(checkpoints, ignore_errors=True)
-    if trial.exact_is_affordable:
-        teacher = dataclasses.replace(trial, num_steps=None, gradients="exact")
-        row |= store.once(f"exact-{teacher.name}", teacher.exact)
-    print(format_row(row), flush=True)
     return row
 
 
-def lengthening(trial: Trial, row: Row) -> int:
-    """How many times as long a second run is, which shows whether a miss is slow mixing; or 0."""
-    if trial.gradients != "exact" or abs(relative_error(row)) <= MISS:
-        return 0
-    return 3 if trial.size_class.endswith("M") else 8
+def twins(store: Store, trial: Rung) -> list[float | None]:
+    """The narrower one shows how much the width matters."""
+    stem = f"twin-{trial.size_class}-{trial.index}-seed{trial.seed}"
+    widths = TWIN_WIDTH, TWIN_WIDTH // 2
+    return [store.once(f"{stem}-{width}", trial.exact_over_theory, width) for width in widths]
 
 
-def gradients_of(row: Row) -> str:
-    return str(row["trial"].get("gradients", "minibatch"))
+def measure(store: Store, trial: Rung) -> Row:
+    row, shares = sample(store, trial), twins(store, trial)
+    exact, narrower = (share and share * row["theory"] for share in shares)
+    print(format_row(row := row | {"exact": exact, "narrower": narrower}), flush=True)
+    return row
 
 
 def tables(results: Results) -> dict[str, Table]:
-    def summary(name: str, gradients: str, rows: list[Row]) -> list[object]:
-        sizes, known = [row["parameters"] for row in rows], [r for r in rows if r.get("exact")]
+    def span(values: list[int]) -> str:
+        return " to ".join(f"{x:,}" for x in sorted({min(values), max(values)}))
+
+    def summary(name: str, rows: list[Row]) -> list[object]:
+        known = [row for row in rows if row["exact"]]
         return [
             name,
-            gradients,
-            f"{min(sizes):,}" + f" to {max(sizes):,}" * (len(rows) > 1),
+            span([row["parameters"] for row in rows]),
+            span([len(row["layer_ranks"]) for row in rows]),
             f"{rows[0]['trial']['num_steps']:,}",
             f"{sum(row['status'] == 'OK' for row in rows)} of {len(rows)}",
+            median_and_worst(known, "llc", "exact")
+            + f", of {len(known)}" * (len(known) < len(rows)),
             median_and_worst(rows),
-            len(known),
             median_and_worst(known, "exact", "theory"),
-            median_and_worst(known, "llc", "exact"),
+            median_and_worst([row for row in known if row["narrower"]], "narrower", "exact"),
         ]
 
-    rows = sorted(results["teachers"], key=gradients_of)
-    groups = itertools.groupby(rows, lambda row: (row["trial"]["size_class"], gradients_of(row)))
-    header = ["Class", "Gradients", "Weights", "Steps", "ok", "Error against Aoyagi"]
-    header += ["With an exact value", "The protocol's error", "The sampler's error"]
+    rows = results["teachers"]
+    groups = itertools.groupby(rows, lambda row: row["trial"]["size_class"])
+    header = ["Class", "Weights", "Layers", "Steps", "ok", "Estimate against exact"]
+    header += ["Estimate against Aoyagi", "Exact against Aoyagi", "Narrower twin against exact"]
     largest = (
         [
             f"{row['parameters']:,}",
-            ", ".join(map(str, row["widths"])),
+            len(row["layer_ranks"]),
             min(row["layer_ranks"]),
-            f"{row['theory']:,}".removesuffix(".0"),
+            *(f"{number(row[name]):,.0f}" for name in ("theory", "exact")),
             f"{number(row['llc']):,.0f} ± {number(row['stderr']):,.0f}",
-            f"{relative_error(row):+.1%}",
+            f"{relative_error(row, 'llc', 'exact'):+.1%}" if row["exact"] else "",
             row["status"],
         ]
         for row in rows
-        if row["trial"]["size_class"].endswith("M")
+        if row["trial"]["size_class"] in ("10M", "100M")
     )
-    misses = (
-        [
-            ", ".join(map(str, runs[0]["widths"])),
-            min(runs[0]["layer_ranks"]),
-            f"{relative_error(runs[0], 'exact'):+.1%}" if runs[0].get("exact") else "",
-            *(
-                f"{relative_error(run):+.1%}, {run['status']}, {run['trial']['num_steps']:,} steps"
-                for run in runs
-            ),
-        ]
-        for runs in results["misses"]
-    )
-    columns = ["Widths", "Rank", "The protocol's error", "First run", "Longer run"]
+    columns = ["Weights", "Layers", "Rank", "Aoyagi", "Exact", "Estimate", "Error", "Status"]
     return {
-        "ladder": Table(header, [summary(*key, list(group)) for key, group in groups]),
-        "ladder-misses": Table(columns, misses),
-        "ladder-largest": Table(
-            ["Weights", "Widths", "Rank", "Aoyagi", "Estimate", "Error", "Status"], largest
-        ),
+        "ladder": Table(header, [summary(name, list(group)) for name, group in groups]),
+        "ladder-largest": Table(columns, largest),
     }
 
 
 def plot(results: Results, path: Path) -> None:
-    save_plot([row for row in results["teachers"] if gradients_of(row) == "exact"], path)
+    save_plot(results["teachers"], path)
 
 
 def trim(results: Results) -> Results:
-    misses = [[*map(short, runs)] for runs in results["misses"]]
-    return results | {"teachers": [*map(short, results["teachers"])], "misses": misses}
+    return results | {"teachers": [*map(short, results["teachers"])]}
 
 
 REPORTS = [Report("ladder", tables, plot, trim)]
@@ -139,18 +139,12 @@ REPORTS = [Report("ladder", tables, plot, trim)]
 
 def main(argv: Sequence[str]) -> None:
     parser = validation_parser("ladder", __doc__, seed=3)
-    names = np.unique([trial.size_class for trial in trials(0)]).tolist()
+    names = [*DRAWN, "100M"]
     parser.add_argument("--classes", nargs="+", choices=names, default=names)
     arguments = parser.parse_args(argv)
     store = Store(arguments.out / "ladder")
     chosen = [trial for trial in trials(arguments.seed) if trial.size_class in arguments.classes]
-    rows = [measure(store, trial) for trial in chosen]
-    misses = [
-        [row, measure(store, dataclasses.replace(trial, num_steps=times * (trial.num_steps or 0)))]
-        for trial, row in zip(chosen, rows, strict=True)
-        if (times := lengthening(trial, row))
-    ]
-    found = {"teachers": rows, "misses": misses}
     command = f"ladder --seed {arguments.seed}"
     command += "" if arguments.classes == names else f" --classes {' '.join(arguments.classes)}"
+    found = {"teachers": [measure(store, trial) for trial in chosen]}
     finish(REPORTS[0], store, command, found, arguments.publish)

@@ -97,6 +97,9 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
     cost = {"error": 0.01, "prefix_errors": dict.fromkeys(dln.SGLD_RUNS), "seconds": 1.0}
     monkeypatch.setattr(Trial, "run", row)
     monkeypatch.setattr(Trial, "exact", lambda trial, **_: {})
+    monkeypatch.setattr(
+        ladder.Rung, "exact_over_theory", lambda _, width: 0.8 * (width / 96) ** 0.1
+    )
     monkeypatch.setattr(dln, "at_sgd_minimum", row)
     monkeypatch.setattr(dln, "cost", lambda trial: cost)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
@@ -109,8 +112,13 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
         rows[report.name] = list(report.tables(results)[report.name].rows)
         if report.plot:
             report.plot(results, released / "dln.png")
-    assert [len(found) for found in rows.values()] == [2, 8, 4, 9, 9]
-    assert rows["ladder"][0][5:] == ["10.0% (-10.0%)", 20, "20.0% (-20.0%)", "12.5% (+12.5%)"]
+    assert [len(found) for found in rows.values()] == [2, 8, 4, 9, 6]
+    assert rows["ladder"][0][5:] == [
+        "12.5% (+12.5%)",
+        "10.0% (-10.0%)",
+        "20.0% (-20.0%)",
+        "6.7% (-6.7%)",
+    ]
     assert rows["dln"][0][3:8] == [5, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
     assert [row[3] for row in rows["dln-time"][2:4]] == ["5 of 5", "0 of 5"]
 

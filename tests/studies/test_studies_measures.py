@@ -24,13 +24,14 @@ def run(study, data_dir, out, *options):
 
 
 def test_sweep_reports_a_diverged_model_beside_the_others(data_dir, tmp_path):
-    changes = ["learning_rates=[0.1,0.3,1e30]", "blocks=0"]
+    changes = ["learning_rates=[0.1,0.3,1e30]", "blocks=0", "chain_steps=3000"]
     results = run(llc_sweep, data_dir, tmp_path, "--set", *changes)
     sound, diverged = results["models"][:4], results["models"][4:]
     for model in sound:
-        assert model["test_accuracy"] > 80 and np.isfinite(model["llc"] + model["quadratic"])
+        assert model["test_accuracy"] > 80 and np.isfinite(model["estimate"])
+        assert model["llc"] == (model["estimate"] if model["status"] == "OK" else None)
         assert model["regime"] in ("LOCAL", "FAR", "CURVATURE_ONLY")
-    assert [model["status"] for model in diverged] == ["NON_FINITE_LOSS"] * 2
+    assert [model["status"] for model in diverged] == ["no result"] * 2
     expected = stats.kendalltau(*([model[name] for model in sound] for name in ("llc", "norm")))
     assert results["correlations"]["LLC with parameter norm"][0] == expected.statistic
 
@@ -43,6 +44,8 @@ def test_effects_compare_models_that_differ_in_one_factor():
     ]
     found = [llc_sweep.effects(rows, factor) for factor in llc_sweep.FACTORS]
     assert [x["llc"].mean for x in found] == pytest.approx([75, 50, -90])
+    not_ok = [row | {"llc": None} if row["seed"] == 1 else row for row in rows]
+    assert llc_sweep.effects(not_ok, "learning_rate")["llc"].mean == pytest.approx(75)
     assert [x["test_accuracy"].verdict(1) for x in found] == ["held", *["did not hold"] * 2]
 
 
@@ -56,12 +59,13 @@ def test_generalization_trains_until_models_fit_and_correlates_those(
     options = ["--models", "vit", "--set", *changes, "train_size=32"]
     pool = run(generalization, data_dir, tmp_path, *options)["pools"]["ViT"]
     idle, fitted, diverged = pool["models"][0], pool["models"][2:6], pool["models"][-1]
-    assert diverged["measures"]["ED"]["status"] == "training diverged"
+    assert diverged["measures"]["ED"]["value"] is None
     assert idle["train_accuracy"] < 50 and idle["epochs"] == 40
     assert [(m["epochs"], m["train_accuracy"]) for m in fitted] == [(40, 100)] * 4
     gaps = [model["train_accuracy"] - model["test_accuracy"] for model in fitted]
     assert np.ptp(gaps) > 0
-    for name in idle["measures"]:
+    assert all(m["measures"]["LLC"]["value"] is None for m in fitted)  # too short to be ok
+    for name in idle["measures"].keys() - {"LLC"}:
         values = [model["measures"][name]["value"] for model in fitted]
         assert pool["with_gap"][name]["pearson"][0] == pytest.approx(
             np.corrcoef(values, gaps)[0, 1]
@@ -94,15 +98,15 @@ def test_partial_correlation_and_lead():
 def test_grokking_resumes_to_the_same_curves(tmp_path, monkeypatch):
     task = grokking.Grokking(grokking.SCALES["smoke"])
     monkeypatch.setattr(grokking, "Grokking", lambda scale: task)  # to compile only once
-    (whole,) = run(grokking, tmp_path, tmp_path)["settings"][0]["runs"]
+    (whole,) = run(grokking, tmp_path, tmp_path)["runs"]
     late = list(tmp_path.glob("*/*/*-step[46]0.*"))
     assert len(late) == 6
     for path in late:
         path.unlink()
-    (resumed,) = run(grokking, tmp_path, tmp_path)["settings"][0]["runs"]
+    (resumed,) = run(grokking, tmp_path, tmp_path)["runs"]
     for before, after in zip(whole["rows"], resumed["rows"], strict=True):
         assert before | {"cpu_seconds": 0} == after | {"cpu_seconds": 0}
-        assert len({after[name] for name in grokking.DEGREES}) == 12
+        assert len({after[name] for name in grokking.DEGREES}) == 4
     assert whole["curve"] == resumed["curve"]
     assert whole["curve"][-1]["train_loss"] < whole["curve"][0]["train_loss"]
 
@@ -113,9 +117,8 @@ def test_divisions():
     assert quotients.tolist() == [a * pow(b, -1, 97) % 97 for a, b in operands.tolist()]
     with pytest.raises(StudyError, match="prime"):
         division.divisions(91)
-    for moving in grokking.PATHS.values():
-        first, second = division.pairs(operands[:300], moving, 50)
-        assert first.shape == (50, 2) and np.all((first != second) == moving)
+    first, second = division.pairs(operands[:300], 50)
+    assert first.shape == (50, 2) and np.all(first != second)
 
 
 def grokking_run(values):
