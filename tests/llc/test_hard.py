@@ -11,6 +11,7 @@ from problems import KEY, ZEROS, assert_same_chains, exact_llc, interrupt, run_q
 import simplicity_jax as sj
 from benchmarks.common.exact import quadrature
 from benchmarks.common.hard_problems import TUNING, features, graded, polynomial, stiff
+from benchmarks.validation.singular import tanh_loss
 from simplicity_jax._src.dln.teachers import aligned_layers
 from simplicity_jax.samplers import rmsprop_sgld, sgld
 
@@ -181,3 +182,15 @@ def test_the_most_cooling_leaves_a_deep_network_near_its_exact_value(monkeypatch
     result = estimate((lambda w, batch: loss_fn(w, batch), layers, data), **options)
     assert result.tuned["temperature"].mean() < 0.975  # cooler than a small estimate would be
     assert result.llc == pytest.approx(float(exact.llc), rel=0.045)
+
+
+def test_chains_that_stay_in_one_narrow_branch_are_not_ok():
+    """Four tanh units whose true function is zero. Aoyagi and Watanabe give 1, as NUTS does."""
+    inputs, errors = np.random.default_rng(0).uniform(-2, 2, 100), []
+    for key in jax.random.split(KEY, 4):
+        result = sj.estimate_llc(
+            key, tanh_loss, jnp.zeros((2, 4)), inputs, nbeta=1e5, localization=1.0
+        )
+        errors.append(abs(result.llc - 1))
+        assert errors[-1] < 0.1 or not result.ok
+    assert max(errors) > 0.15  # or the case no longer tests the status

@@ -9,7 +9,7 @@ from problems import KEY, ZEROS, compilations, exact_llc, quadratic, run_q, unch
 
 import simplicity_jax as sj
 from benchmarks.common.exact import quadrature
-from simplicity_jax._src.samplers.noise import draw_noise
+from simplicity_jax._src.samplers.noise import draw_noise, four_point_noise
 from simplicity_jax.samplers import adaptive, nuts, rmsprop_sgld, sgld, sgnht, underdamped
 
 
@@ -259,3 +259,21 @@ def test_only_the_weights_that_move_decide_the_automatic_noise(moving):
     key, like = KEY, {"w": jnp.zeros(2000)}
     noise = jax.jit(lambda count: draw_noise(key, like, "auto", count))(moving)["w"]
     assert (abs(noise) == 1).all() == (moving == 1024) and noise.var() == pytest.approx(1, rel=0.1)
+
+
+def test_four_point_noise_has_a_gaussians_moments_in_any_shape():
+    like = {"wide": jnp.zeros((2000, 70)), "narrow": jnp.zeros((20_000, 7)), "one": jnp.zeros(())}
+    noise = jax.jit(four_point_noise)(KEY, like)
+    assert jax.tree.map(jnp.shape, noise) == jax.tree.map(jnp.shape, like)
+    wide, narrow = (np.ravel(noise[name]) for name in ("wide", "narrow"))
+    for x in (wide, narrow):
+        np.testing.assert_allclose([np.mean(x**k) for k in range(1, 5)], [0, 1, 0, 3], atol=0.06)
+    others = np.corrcoef([wide, narrow, wide**2, narrow**2, np.roll(wide, 1) ** 2]) - np.eye(5)
+    assert abs(others).max() < 0.015
+
+
+def test_the_default_samplers_loss_varies_as_a_gaussians_does():
+    """Influences are such covariances. Equal curvatures allow the longest step, and +-1 noise
+    would then give four fifths of it."""
+    result = run_q(jnp.zeros(10), loss_fn=total, sampler=None, num_chains=32, num_steps=2000)
+    assert result.trace[:, 1000:].var() == pytest.approx(float(result.llc) ** 2 / 5, rel=0.06)

@@ -178,11 +178,18 @@ def test_susceptibilities_are_the_closed_form_within_their_errors():
     for part, mask in PARTS.items():
         cell, exact = found.sel(part=part).squeeze(), gaussian.susceptibility(mask)
         assert cell.llc == pytest.approx(gaussian.llc(mask), abs=4 * float(cell.stderr))
-        # In Cov(f, L), L is taken on six examples, which moves every value by one amount.
-        sample = np.arange(6) * 256 // 6
-        exact -= gaussian.susceptibility(mask, rows=sample, covariance_only=True).mean()
         assert (abs(cell.susceptibility - exact) < 4 * cell.susceptibility_stderr).all()
         assert cell.susceptibility_stderr.max() < 0.1 * abs(exact).max()
+
+
+@pytest.mark.parametrize("batch_size", [16, 256])
+def test_one_probe_gets_its_susceptibility_from_the_default_sampler(batch_size):
+    """The sample that stands in for L is then the probe itself, and alone would give zero."""
+    options = {"sampler": None, "num_chains": 32, "num_steps": 2000, "batch_size": batch_size}
+    options |= {"localization": gaussian.GAMMA, "by": None, "probes": (X[:1], Y[:1])}
+    found = run(gaussian.START, (X, Y), **options).squeeze()
+    (exact,) = gaussian.susceptibility(gaussian.EVERY, rows=slice(1))
+    assert abs(found.susceptibility - exact) < 3 * found.susceptibility_stderr < 0.25 * exact
 
 
 def test_the_parts_of_a_model(monkeypatch):

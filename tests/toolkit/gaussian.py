@@ -38,7 +38,7 @@ def influence():
     return -(np.outer(residuals, residuals) * kernel + kernel**2 / 2)
 
 
-def susceptibility(moving, from_start=False, rows=slice(6), covariance_only=False):
+def susceptibility(moving, from_start=False, rows=slice(6)):
     x, y = X[rows], Y[rows]
     bends = HESSIAN - x[:, :, None] * x[:, None]
 
@@ -51,7 +51,5 @@ def susceptibility(moving, from_start=False, rows=slice(6), covariance_only=Fals
     slopes = slope - (x @ mode - y)[:, None] * x
     spread = covariance @ HESSIAN @ covariance
     joint = slopes @ covariance @ slope + np.einsum("xij,ji->x", bends, spread) / 2
-    if covariance_only:
-        return joint
     rise = llc(moving) / NBETA + from_start * (mean_loss(mode) - mean_loss(START))
     return joint + rise * (mean_gap(mode, covariance) - mean_gap(*posterior(EVERY)))

@@ -12,7 +12,7 @@ from simplicity_jax._src.core.checks import Scalar, check_positive
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.samplers.base import Local, Sampler, StepScales
 from simplicity_jax._src.samplers.momentum import baoab, baoab_mobility
-from simplicity_jax._src.samplers.noise import draw_noise
+from simplicity_jax._src.samplers.noise import four_point_noise
 from simplicity_jax._src.samplers.preconditioner import (
     Factors,
     constant_factors,
@@ -79,7 +79,7 @@ class Adaptive(Sampler):
             cooling=tuning.cooling * cut,
             level=0.97 * tuning.level + 0.03 * local.excess,
         )
-        noise = draw_noise(key, position, "rademacher")
+        noise = four_point_noise(key, position)
         retention = jnp.where(is_hard, 0, jnp.exp(-tuning.friction))
         move, momentum = baoab(
             state.momentum,

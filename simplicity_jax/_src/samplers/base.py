@@ -35,7 +35,7 @@ class Local(Protocol):
     loss_gradient: Weights  # of L alone
     gradient: Weights  # of U
 
-    # In `adapt`, for a sampler that `probes`, the gradient of U:
+    # In `adapt`, for a sampler that `probes`, the change:
     batch_change: Weights  # of `gradient`, on a second, independent batch
     probe_change: Weights  # of `gradient`, at the position plus what `probe` gives
 

@@ -63,28 +63,36 @@ class Draws(NamedTuple):
     """Of one cell."""
 
     rise: Float[np.ndarray, "chain draw"]  # L - L(m), from the trace
+    twin: Float[np.ndarray, "chain draw"]  # stands in for it, and shares none of its noise
     baseline: float  # L(m)
     sample: Float[np.ndarray, "chain draw"]  # the mean loss on a fixed sample
     probes: Float[np.ndarray, "chain draw probe ..."]
 
 
 def read_draws(result: LLCResult, sample: Any, probes: Any) -> Draws:
-    kept = np.asarray(result.trace)[:, result.settings["burn_in"] :: result.settings["thin"]]
-    rise = np.where(np.isnan(result.per_chain)[:, None], np.nan, kept / result.nbeta)
-    return Draws(rise, float(result.baseline_loss), sample, probes)
+    settings = result.settings
+    rise = np.where(np.isnan(result.per_chain)[:, None], np.nan, result.trace / result.nbeta)
+    steps = np.arange(rise.shape[1])[settings["burn_in"] :: settings["thin"]]
+    # Covariances fall as the square of a short lag, so these two extrapolate to a lag of zero.
+    earlier = (4 * rise[:, abs(steps - 1)] - rise[:, abs(steps - 2)]) / 3
+    twin = rise[:, steps] if settings["batch_size"] == settings["n"] else earlier
+    return Draws(rise[:, steps], twin, float(result.baseline_loss), sample, probes)
 
 
 def susceptibilities(part: Draws, whole: Draws) -> tuple[np.ndarray, np.ndarray]:
     """And their standard errors.
 
     L comes from the trace, whose noise is drawn anew at each step and so averages out; a fixed
-    sample's error would not. Only where L multiplies itself does the sample give the second
-    factor's ups and downs, since the square of that noise would stay.
+    sample's error would not. Where L multiplies itself, the square of that noise would stay. So
+    the sample gives the second factor, and what it misses of L is paired with the trace's twin.
     """
     with warnings.catch_warnings(action="ignore"):  # if every chain diverged
-        loss = part.sample + np.nanmean(part.baseline + part.rise - part.sample)
-    pairs = (loss, part.probes), (whole.baseline + whole.rise, whole.probes)
-    return jax.device_get(susceptibility_from(part.rise, *pairs))  # type: ignore[no-any-return]
+        missed = part.baseline + part.rise - part.sample
+        level = np.nanmean(missed)
+        correction = (part.twin - np.nanmean(part.twin)) * (missed - level)
+    pairs = (part.sample + level, part.probes), (whole.baseline + whole.rise, whole.probes)
+    found = susceptibility_from(part.rise, *pairs, correction)
+    return jax.device_get(found)  # type: ignore[no-any-return]
 
 
 def _sample(data: Any, count: int) -> PyTree:

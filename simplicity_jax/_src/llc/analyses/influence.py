@@ -169,15 +169,21 @@ def susceptibility(
 
 @jax.jit
 def susceptibility_from(
-    rise: Float[Array, "chain draw"], part: tuple[Array, Array], whole: tuple[Array, Array]
+    rise: Float[Array, "chain draw"],
+    part: tuple[Array, Array],
+    whole: tuple[Array, Array],
+    correction: Float[ArrayLike, "chain draw"] = 0.0,
 ) -> tuple[Estimate, Estimate]:
-    """With its standard error. `rise` is f, and the pairs hold each run's draws of L and l_x."""
+    """With its standard error. `rise` is f, and the pairs hold each run's draws of L and l_x.
+
+    `correction` is added to each draw of f L.
+    """
     shape = part[1].shape[2:]
     gap, full_gap = (
         mean[..., None] - each.reshape(*mean.shape, -1) for mean, each in widen((part, whole))
     )
     kept, full_kept = _finite_chains(gap), _finite_chains(full_gap)
-    terms = rise[..., None] * (gap - _mean(full_gap, full_kept))
+    terms = rise[..., None] * (gap - _mean(full_gap, full_kept)) + jnp.expand_dims(correction, -1)
     # To first order, this is what each draw of the full run adds through its mean.
     full_terms = -_mean(rise, kept) * full_gap
     error = jnp.hypot(_error(terms, kept), _error(full_terms, full_kept))
