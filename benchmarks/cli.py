@@ -15,7 +15,6 @@ COMMANDS = {
     "singular": "validation.singular",
     "real-data": "validation.real_data",
     "rescaling": "validation.rescaling",
-    "status": "validation.status",
     "hard": "validation.hard",
     "regime": "validation.regime",
     "plain": "validation.plain",

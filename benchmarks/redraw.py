@@ -1,6 +1,7 @@
-"""Rewrite the tables of docs/evidence and the plots of docs/figures from benchmarks/results."""
+"""Rewrite the marked tables, and the plots of docs/figures, from benchmarks/results."""
 
 import argparse
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from benchmarks.common.reports import PUBLISHED, Report, Results, caption
 from benchmarks.common.store import read_versioned
 from benchmarks.common.tables import markdown
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
 _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -21,38 +22,43 @@ def published(folder: Path) -> Iterator[tuple[Report, Results]]:
             yield report, read_versioned(folder / f"{report.name}.json")
 
 
-def blocks(folder: Path) -> dict[str, str]:
-    """Each table as Markdown, by its marker. A benchmark's first table says where all are from."""
-    found = {}
-    for report, results in published(folder):
-        for i, (name, table) in enumerate(report.tables(results).items()):
-            found[name] = markdown(table) + ("" if i else f"\n\n{caption(results)}")
-    return found
+def marked_pages(root: Path) -> list[Path]:
+    """The evidence has the summaries, and the page beside the results has their long tables."""
+    return [*sorted(root.glob("docs/evidence/*.md")), root / "benchmarks/results/README.md"]
 
 
-def pages(folder: Path, docs: Path) -> dict[Path, str]:
-    """What each page should hold."""
-    unplaced = blocks(folder)
+def pages(folder: Path, root: Path) -> dict[Path, str]:
+    """What each page should hold. On each, a benchmark's first table says where all are from."""
+    unplaced = {
+        name: (markdown(table), caption(results))
+        for report, results in published(folder)
+        for name, table in report.tables(results).items()
+    }
 
-    def fill(match: re.Match[str]) -> str:
+    def fill(captions: set[str], match: re.Match[str]) -> str:
         if match[2] not in unplaced:
             raise StudyError(f"No result gives the table {match[2]}, or it is marked twice.")
-        return f"{match[1]}\n{unplaced.pop(match[2])}\n\n{match[3]}"
+        table, source = unplaced.pop(match[2])
+        block = table if source in captions else f"{table}\n\n{source}"
+        captions.add(source)
+        return f"{match[1]}\n{block}\n\n{match[3]}"
 
-    paths = sorted((docs / "evidence").glob("*.md"))
-    texts = {path: _MARKED.sub(fill, path.read_text("utf-8")) for path in paths}
+    texts = {
+        path: _MARKED.sub(functools.partial(fill, set()), path.read_text("utf-8"))
+        for path in marked_pages(root)
+    }
     if unplaced:
-        raise StudyError(f"No page in {docs / 'evidence'} has a marker for {', '.join(unplaced)}.")
+        raise StudyError(f"No page in {root} has a marker for {', '.join(unplaced)}.")
     return texts
 
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks redraw", description=__doc__)
-    parser.add_argument("--docs", type=Path, default=DOCS, help="holds evidence/ and figures/")
-    docs = parser.parse_args(argv).docs
-    for path, text in pages(PUBLISHED, docs).items():
+    parser.add_argument("--root", type=Path, default=ROOT, help="holds the pages to rewrite")
+    root = parser.parse_args(argv).root
+    for path, text in pages(PUBLISHED, root).items():
         write_atomically(path, text.encode())
-    (docs / "figures").mkdir(exist_ok=True)
+    (figures := root / "docs/figures").mkdir(exist_ok=True)
     for report, results in published(PUBLISHED):
         if report.plot:
-            report.plot(results, docs / "figures" / f"{report.name}.png")
+            report.plot(results, figures / f"{report.name}.png")

@@ -12,7 +12,8 @@ import simplicity_jax as sj
 from benchmarks.common.files import StudyError
 from benchmarks.common.study import Metrics, Study
 
-HEADINGS = ["Relative gamma", "nbeta", "Batch, chains, steps", "Regimes", "Statuses"]
+TOLERANCE = 0.05  # the standard error that the status asks for by default
+HEADINGS = ["Relative gamma", "nbeta", "Batch", "Regimes", "Statuses"]
 MISSING: Metrics = dict.fromkeys(("llc", "estimate", "stderr", "seconds"))
 MISSING |= {"status": "no result", "regime": "none"}
 
@@ -23,7 +24,10 @@ def estimate_all(
     """The setting, and a record for each model. Its "llc" is None unless the estimate is ok."""
     if not models:
         raise StudyError("Every model diverged in training. Lower the learning rates.")
-    options: Any = {"num_steps": study.scale.chain_steps, "path": study.folder / f"{name}-llcs"}
+    ceiling = study.scale.chain_steps
+    options: Any = {"num_steps": ceiling, "burn_in": ceiling // 5, "tolerance": TOLERANCE}
+    # These models fit their data, so control variates would double the cost and remove little.
+    options |= {"control_variates": False, "path": study.folder / f"{name}-llcs"}
     with warnings.catch_warnings(action="ignore"):  # the statuses and the regimes are kept
         found = sj.study(jax.random.key(1), loss_fn, dict(models), data, **options)
 
@@ -52,6 +56,6 @@ def summary(setting: Metrics) -> list[str]:
     return [
         f"{setting['localization']:g}",
         f"{setting['nbeta']:.0f}",
-        "{batch_size}, {num_chains}, {num_steps:,}".format(**setting),
+        str(setting["batch_size"]),
         *(", ".join(f"{n} {name}" for name, n in setting[x]) for x in ("regime", "status")),
     ]

@@ -77,12 +77,11 @@ class Pool:
         record = recipe._asdict() | {"seed": seed, "epochs": count} | seen
         return Member(name, variables, record | score(variables, self.test_set, "test", attempt))
 
-    def llcs(self, study: Study, members: Sequence[Member]) -> tuple[Metrics, list[Metrics]]:
-        """Their one setting, and a record for each member."""
+    def llcs(self, study: Study, members: Sequence[Member]) -> tuple[Metrics, dict[str, Metrics]]:
+        """Their one setting, and by name a record for each member that did not diverge."""
         models = {member.name: member.variables for member in members if not member.diverged}
         name = type(self.model).__name__
-        setting, found = llcs.estimate_all(study, name, self.losses, models, self.train_set)
-        return setting, [found.get(member.name, llcs.MISSING) for member in members]
+        return llcs.estimate_all(study, name, self.losses, models, self.train_set)
 
     def start(self, recipe: Recipe, seed: int, epochs: int) -> Training:
         num_steps = epochs * (len(self.train_set.labels) // recipe.batch_size)

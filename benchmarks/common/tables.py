@@ -24,6 +24,10 @@ def number(value: float | None) -> float:
     return np.nan if value is None else value
 
 
+def share(hits: Sequence[bool]) -> str:
+    return f"{sum(hits)} of {len(hits)}" + (f" ({np.mean(hits):.0%})" if hits else "")
+
+
 def brief(result: sj.LLCResult) -> dict[str, Any]:
     return {
         "llc": float(result.llc),

@@ -43,7 +43,7 @@ def interval(found: Sequence[float | None], places: int = 2) -> str:
 def paired(gains: Float[np.ndarray, " seed"]) -> Difference:
     """Student's interval. It is NaN with one seed, or if a run diverged."""
     if len(gains) < 2:
-        return Difference(gains.mean(), np.nan, np.nan, np.nan)
+        return Difference(next(iter(gains), np.nan), np.nan, np.nan, np.nan)
     reach, margin = stats.t.ppf(_QUANTILES, len(gains) - 1) * stats.sem(gains)
     return Difference(gains.mean(), gains.mean() - reach, gains.mean() + reach, reach + margin)
 

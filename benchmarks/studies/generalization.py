@@ -58,6 +58,7 @@ class PoolScale:
     probe_size: int  # training examples for sharpness
     ascent_steps: int
     chain_steps: int
+    llc_seeds: int = 2  # the LLC costs the most, so it may take only the first few
     radii: tuple[float, ...] = (0.05, 0.5)
     adaptive_radii: tuple[float, ...] = (0.5, 2.0)
     ablations: int = len(ED_ABLATIONS)  # how many of them, in order
@@ -74,18 +75,18 @@ SCALES = {
         adaptive_radii=(0.5,), ablations=1, resamples=20,
     ),
     "cpu": PoolScale(
-        vit=(8, 32, 2, 2, 2), resnet=(4, 1, 16, 32), train_size=1000, epochs=(60, 120, 240),
+        vit=(8, 32, 2, 2, 2), resnet=(8, 1, 24), train_size=1000, epochs=(60, 120, 240),
         batch_sizes=(16, 32, 64), vit_rates=(1e-3, 3e-3, 1e-2), vit_decays=(0.0, 0.1, 0.5),
         resnet_rates=(0.02, 0.06, 0.2), resnet_decays=(0.0, 5e-4, 5e-3), num_paths=100,
-        num_nodes=64, max_degree=20, chain_steps=1500, probe_size=500,
-        ascent_steps=15,
+        num_nodes=64, max_degree=20, chain_steps=5000, probe_size=500,
+        ascent_steps=15, llc_seeds=1,
     ),
     "paper": PoolScale(
         vit=(4, 192, 12, 3, 4), resnet=(1, 2, 64, 128, 256, 512), train_size=None,
         epochs=(200, 400), batch_sizes=(128, 256, 512), vit_rates=(1e-4, 3e-4, 1e-3),
         vit_decays=(0.0, 0.05, 0.5), resnet_rates=(0.01, 0.03, 0.1),
         resnet_decays=(0.0, 1e-4, 5e-4), num_paths=400, num_nodes=200, max_degree=40,
-        chain_steps=4000, probe_size=2048, ascent_steps=30,
+        chain_steps=20_000, probe_size=2048, ascent_steps=30,
     ),
 }  # fmt: skip
 
@@ -186,8 +187,10 @@ def survey(study: Study, pool: Pool, recipes: Sequence[Recipe]) -> Metrics:
     members = [pool.member(study, r, seed, scale.epochs) for r in recipes for seed in scale.seeds]
     measures = measures_for(pool, scale)
     rows = [study.run_once(m.name, functools.partial(assess, measures, m)) for m in members]
-    setting, estimates = pool.llcs(study, members)
-    for row, found in zip(rows, estimates, strict=True):
+    chosen = [m for m in members if m.record["seed"] in scale.seeds[: scale.llc_seeds]]
+    setting, estimates = pool.llcs(study, chosen)
+    for row, member in zip(rows, members, strict=True):
+        found = estimates.get(member.name, llcs.MISSING)
         row["measures"] = {"LLC": found | {"value": found["llc"]}} | row["measures"]
     return analyse(rows, scale) | {"setting": setting}
 

@@ -52,7 +52,7 @@ class GrokkingScale:
     sparse_stages: int = 12  # measured over the whole run
     dense_stages: int = 14  # and around the transition
     llc_stages: int = 2  # of those, in each phase
-    chain_steps: int = 1000
+    chain_steps: int = 2500
     num_paths: int = 100
     num_nodes: int = 200
     max_degree: int = 40

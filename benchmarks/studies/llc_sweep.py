@@ -61,14 +61,14 @@ SCALES = {
         quadratic_probes=2, lanczos_steps=4, resamples=20,
     ),
     "cpu": SweepScale(
-        patch=4, widths=(16, 32), blocks=1, train_size=2000, epochs=60,
+        patch=8, widths=(24,), blocks=1, train_size=1000, epochs=60,
         learning_rates=(0.1, 0.2, 0.4), batch_sizes=(16, 32, 64), momenta=(0.5, 0.75, 0.9),
-        chain_steps=2000,
+        chain_steps=5000,
     ),
     "paper": SweepScale(
         patch=1, widths=(64, 128, 256, 512), blocks=2, train_size=None, epochs=100,
         learning_rates=(0.01, 0.05, 0.2), batch_sizes=(64, 256, 1024), momenta=(0.0, 0.5, 0.9),
-        chain_steps=4000, lanczos_steps=48,
+        chain_steps=20_000, lanczos_steps=48,
     ),
 }  # fmt: skip
 
@@ -181,7 +181,8 @@ def main(argv: Sequence[str]) -> None:
     setting, estimates = pool.llcs(study, members)
     run = functools.partial(beside_llc, scale, pool, setting)
     rows = [
-        study.run_once(member.name, functools.partial(run, member)) | estimate
-        for member, estimate in zip(members, estimates, strict=True)
+        study.run_once(member.name, functools.partial(run, member))
+        | estimates.get(member.name, llcs.MISSING)
+        for member in members
     ]
     study.finish({"models": rows, "setting": setting, "correlations": correlations(rows, scale)})

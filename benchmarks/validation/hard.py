@@ -1,6 +1,5 @@
 """The default call, and bad settings of every sampler, on hard problems with known answers."""
 
-import functools
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,12 +11,12 @@ from jax.flatten_util import ravel_pytree
 
 import simplicity_jax as sj
 from benchmarks.common import hard_problems
+from benchmarks.common.files import StudyError
 from benchmarks.common.hard_problems import Problem
 from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
-from benchmarks.common.tables import Table, brief, number
-from benchmarks.validation.status import share
+from benchmarks.common.tables import Table, brief, number, share
 
 HALVES = {"tuning": hard_problems.TUNING, "reporting": hard_problems.REPORTING}
 FIXED = ("sgld", "rmsprop_sgld", "underdamped", "sgnht")
@@ -96,16 +95,16 @@ def flatten(results: Results) -> list[Run]:
     return every
 
 
-def tables(half: str, results: Results) -> dict[str, Table]:
+def tables(results: Results, name: str = "hard-reporting") -> dict[str, Table]:
     every = flatten(results)
 
     def defaults() -> Iterator[list[str]]:
-        for name, problem in results["problems"].items():
-            group = [r for r in every if (r["problem"], r["group"]) == (name, "default")]
+        for title, problem in results["problems"].items():
+            group = [r for r in every if (r["problem"], r["group"]) == (title, "default")]
             errors, faults = [r["error"] for r in group], Counter(r["status"] for r in group)
             del faults["OK"]
             yield [
-                name,
+                title,
                 "{:.4g} ± {:.1g}".format(*problem["answer"]).removesuffix(" ± 0"),
                 f"{min(errors):+.1%} to {max(errors):+.1%}",
                 f"{sum(r['ok'] and abs(r['error']) <= 0.05 for r in group)} of {len(group)}",
@@ -113,16 +112,17 @@ def tables(half: str, results: Results) -> dict[str, Table]:
             ]
 
     def verdicts() -> Iterator[list[str]]:
-        for name in (*GROUPS, "all"):
-            if group := [r for r in every if name in (r["group"], "all")]:
-                yield [
-                    name,
-                    str(len(group)),
-                    share([not r["ok"] for r in group if abs(r["error"]) > 0.15]),
-                    share([r["ok"] for r in group if abs(r["error"]) <= 0.03]),
-                    share([r["ok"] and abs(r["error"]) <= 0.05 for r in group]),
-                    share([r["covered"] for r in group if r["ok"]]),
-                ]
+        kinds = list(dict.fromkeys(r["group"] for r in every))
+        for kind in kinds + ["all"] * (len(kinds) > 1):
+            group = [r for r in every if kind in (r["group"], "all")]
+            yield [
+                kind,
+                str(len(group)),
+                share([not r["ok"] for r in group if abs(r["error"]) > 0.15]),
+                share([r["ok"] for r in group if abs(r["error"]) <= 0.03]),
+                share([r["ok"] and abs(r["error"]) <= 0.05 for r in group]),
+                share([r["covered"] for r in group if r["ok"]]),
+            ]
 
     wrong = [
         [
@@ -137,13 +137,9 @@ def tables(half: str, results: Results) -> dict[str, Table]:
     ]
     rates = ["Off by over 15%: caught", "Within 3%: passed", "Within 5% and ok"]
     return {
-        f"hard-{half}": Table(
-            ["Problem", "Answer", "Error", "Within 5% and ok", "Flagged"], defaults()
-        ),
-        f"hard-{half}-status": Table(
-            ["Runs of", "Count", *rates, "ok: within 2 stderr"], verdicts()
-        ),
-        f"hard-{half}-wrong": Table(["Problem", "Runs of", "Setting", "Error", "stderr"], wrong),
+        name: Table(["Problem", "Answer", "Error", "Within 5% and ok", "Flagged"], defaults()),
+        f"{name}-status": Table(["Runs of", "Count", *rates, "ok: within 2 stderr"], verdicts()),
+        f"{name}-wrong": Table(["Problem", "Runs of", "Setting", "Error", "stderr"], wrong),
     }
 
 
@@ -152,11 +148,10 @@ def sweep_tables(results: Results) -> dict[str, Table]:
         name: problem | {"runs": {g: x for g, x in problem["runs"].items() if g != "default"}}
         for name, problem in results["problems"].items()
     }
-    return dict(list(tables("sweeps", results | {"problems": problems}).items())[1:])
+    return dict(list(tables(results | {"problems": problems}, "hard-sweeps").items())[1:])
 
 
-REPORTS = [Report(f"hard-{half}", functools.partial(tables, half)) for half in HALVES]
-REPORTS.append(Report("hard-sweeps", sweep_tables))
+REPORTS = [Report("hard-reporting", tables), Report("hard-sweeps", sweep_tables)]
 
 
 def main(argv: Sequence[str]) -> None:
@@ -165,8 +160,10 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--default-only", action="store_true", help="leave the sweeps out")
     arguments = parser.parse_args(argv)
     half, seed = arguments.half, arguments.seed
+    if arguments.publish and half == "tuning":
+        raise StudyError("The docs describe problems that were not tuned on; publish only those.")
     groups = GROUPS[:1] if arguments.default_only else GROUPS
     store = Store(arguments.out / "hard" / half)
-    report = REPORTS[list(HALVES).index(half) if arguments.default_only else -1]
+    report = REPORTS[0 if arguments.default_only else 1]
     command = f"hard --half {half} --seed {seed}" + " --default-only" * arguments.default_only
     finish(report, store, command, measure(store, half, groups, seed), arguments.publish)

@@ -14,15 +14,15 @@ from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
 from benchmarks.common.tables import Table, number
-from benchmarks.validation.dln_tables import median_and_worst, short
+from benchmarks.validation.dln_rows import median_and_worst, short
 from simplicity_jax._src.cli.report import format_row, save_plot
 from simplicity_jax._src.dln.suite import Row, Trial, relative_error
 from simplicity_jax._src.dln.teachers import aligned_layers, draw_shape
 from simplicity_jax._src.dln.theory import learning_coefficient
 
 # Class to the number of teachers, and of steps.
-DRAWN = {"1k": (10, 20_000), "10k": (10, 20_000), "100k": (5, 12_000), "1M": (5, 12_000)}
-DRAWN |= {"10M": (5, 10_000)}
+DRAWN = {"1k": (10, 20_000), "10k": (10, 20_000), "100k": (5, 3000), "1M": (5, 2000)}
+DRAWN |= {"10M": (5, 2000)}
 # That class draws up to 40 layers, and mostly fewer weights than its name.
 LARGEST = [(3000,) * 13, (2000, 3000, 2700, 2400) * 4 + (2000,)]
 LARGEST += [(1500, 2500, 3000, 2000, 2400) * 4 + (1500,)]
@@ -50,7 +50,7 @@ class Rung(Trial):
 
 def trials(seed: int) -> list[Rung]:
     first = Rung(seed=seed, protocol="equilibrium", matmul_precision="auto")
-    largest = dataclasses.replace(first, size_class="100M", num_steps=8000, batch_size=1000)
+    largest = dataclasses.replace(first, size_class="100M", num_steps=2000, batch_size=1000)
     return [
         dataclasses.replace(first, size_class=name, index=i, num_steps=steps)
         for name, (count, steps) in DRAWN.items()
@@ -106,23 +106,22 @@ def tables(results: Results) -> dict[str, Table]:
     groups = itertools.groupby(rows, lambda row: row["trial"]["size_class"])
     header = ["Class", "Weights", "Layers", "Steps", "ok", "Estimate against exact"]
     header += ["Estimate against Aoyagi", "Exact against Aoyagi", "Narrower twin against exact"]
-    largest = (
+    each = (
         [
             f"{row['parameters']:,}",
             len(row["layer_ranks"]),
             min(row["layer_ranks"]),
-            *(f"{number(row[name]):,.0f}" for name in ("theory", "exact")),
-            f"{number(row['llc']):,.0f} ± {number(row['stderr']):,.0f}",
+            *(f"{number(row[name]):,.1f}" for name in ("theory", "exact")),
+            f"{number(row['llc']):,.1f} ± {number(row['stderr']):,.1f}",
             f"{relative_error(row, 'llc', 'exact'):+.1%}" if row["exact"] else "",
             row["status"],
         ]
         for row in rows
-        if row["trial"]["size_class"] in ("10M", "100M")
     )
     columns = ["Weights", "Layers", "Rank", "Aoyagi", "Exact", "Estimate", "Error", "Status"]
     return {
         "ladder": Table(header, [summary(name, list(group)) for name, group in groups]),
-        "ladder-largest": Table(columns, largest),
+        "ladder-teachers": Table(columns, each),
     }
 
 

@@ -11,8 +11,7 @@ from benchmarks.common.exact import Exact, regression, singular
 from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
-from benchmarks.common.tables import Table
-from benchmarks.validation.status import share
+from benchmarks.common.tables import Table, share
 
 PROBLEMS = {
     "regression": (lambda: regression(10.0, 1.0, size=10, n=200), 0.01),

@@ -1,7 +1,6 @@
 """The evidence in the docs is what the committed results give."""
 
 import re
-import shutil
 
 import pytest
 
@@ -10,32 +9,34 @@ from benchmarks.common.files import StudyError
 from benchmarks.common.reports import PUBLISHED
 
 
-def test_committed_pages_are_what_redraw_gives(tmp_path):
-    pages = sorted((redraw.DOCS / "evidence").glob("*.md"))
-    (tmp_path / "evidence").mkdir()
-    for page in pages:
-        emptied = re.sub(
-            r"(?s)(<!-- table: \S+ -->\n).*?(<!-- end)", r"\1\2", page.read_text("utf-8")
-        )
-        (tmp_path / "evidence" / page.name).write_text(emptied, "utf-8")
-    cli.main(["redraw", "--docs", str(tmp_path)])
-    for page in pages:
-        redrawn = (tmp_path / "evidence" / page.name).read_text("utf-8")
+@pytest.fixture
+def emptied(tmp_path):
+    for page in redraw.marked_pages(redraw.ROOT):
+        copy = tmp_path / page.relative_to(redraw.ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        text = re.sub(r"(?s)(<!-- table: \S+ -->\n).*?(<!-- end)", r"\1\2", page.read_text("utf-8"))
+        copy.write_text(text, "utf-8")
+    return tmp_path
+
+
+def test_committed_pages_are_what_redraw_gives(emptied):
+    cli.main(["redraw", "--root", str(emptied)])
+    for page in redraw.marked_pages(redraw.ROOT):
+        redrawn = (emptied / page.relative_to(redraw.ROOT)).read_text("utf-8")
         assert page.read_text("utf-8") == redrawn, "Run: python -m benchmarks redraw"
-    drawn = {path.name for path in (tmp_path / "figures").iterdir()}
-    assert drawn and drawn <= {path.name for path in (redraw.DOCS / "figures").iterdir()}
+    drawn = {path.name for path in (emptied / "docs/figures").iterdir()}
+    assert drawn and drawn <= {path.name for path in (redraw.ROOT / "docs/figures").iterdir()}
 
 
-def test_a_table_needs_a_marker(tmp_path):
-    shutil.copytree(redraw.DOCS / "evidence", tmp_path / "evidence")
-    (tmp_path / "evidence/speed.md").unlink()
+def test_a_table_needs_a_marker(emptied):
+    (emptied / "docs/evidence/speed.md").unlink()
     with pytest.raises(StudyError, match="marker for speed"):
-        redraw.pages(PUBLISHED, tmp_path)
+        redraw.pages(PUBLISHED, emptied)
 
 
 def test_every_result_is_drawn_and_says_where_it_is_from():
     published = list(redraw.published(PUBLISHED))
-    assert {report.name for report, _ in published} == {path.stem for path in PUBLISHED.iterdir()}
+    assert {report.name for report, _ in published} == {x.stem for x in PUBLISHED.glob("*.json")}
     for _, results in published:
         assert results["format_version"] == 2 and results["command"].split()[3] in cli.COMMANDS
         assert all(all(origin.values()) for origin in results["measured_with"])

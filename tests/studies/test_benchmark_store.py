@@ -16,7 +16,7 @@ from benchmarks.common.files import StudyError
 from benchmarks.common.store import Store, load_arrays, save_arrays
 from benchmarks.common.training import State, Training, train
 from benchmarks.studies import penalty_ppo
-from benchmarks.validation import dln, ladder, real_data, rescaling, singular, status
+from benchmarks.validation import dln, hard, ladder, real_data, rescaling, singular
 from simplicity_jax._src.dln.suite import Trial
 
 
@@ -79,14 +79,14 @@ def test_released_teachers_resume(released, monkeypatch):
     (old,) = json.loads((released / "llc_dln/certified.json").read_text())["teachers"]
     monkeypatch.setattr(Trial, "run", lambda trial, progress: old | {"trial": trial.as_json()})
     first, store = Trial("1k", "deepest", 2, num_steps=200), Store(released / "llc_dln")
-    rows = dln.teachers(store, "certified", first, 2)
+    rows = dln.teachers(store, first, 2)
     assert rows[0] == old and len(list(store.folder.glob("certified/*.json"))) == 1
     assert versions(store.origins) == ["0.1.0", sj.__version__]
     monkeypatch.setattr(Trial, "run", pytest.fail)
-    assert dln.teachers(store, "certified", first, 2) == rows
+    assert dln.teachers(store, first, 2) == rows
 
 
-def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
+def test_linear_networks_can_be_published_and_drawn(released, monkeypatch):
     (old,) = json.loads((released / "llc_dln/certified.json").read_text())["teachers"]
 
     def row(trial, **overrides):
@@ -94,14 +94,10 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
         found = {"theory": theory, "llc": 0.9 * theory, "exact": 0.8 * theory}
         return old | {"trial": trial.as_json()} | found
 
-    cost = {"error": 0.01, "prefix_errors": dict.fromkeys(dln.SGLD_RUNS), "seconds": 1.0}
     monkeypatch.setattr(Trial, "run", row)
-    monkeypatch.setattr(Trial, "exact", lambda trial, **_: {})
     monkeypatch.setattr(
         ladder.Rung, "exact_over_theory", lambda _, width: 0.8 * (width / 96) ** 0.1
     )
-    monkeypatch.setattr(dln, "at_sgd_minimum", row)
-    monkeypatch.setattr(dln, "cost", lambda trial: cost)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     monkeypatch.setattr(reports, "PUBLISHED", released / "published")
     cli.main(["dln", "--out", str(released), "--publish"])
@@ -112,28 +108,24 @@ def test_every_dln_part_can_be_published_and_drawn(released, monkeypatch):
         rows[report.name] = list(report.tables(results)[report.name].rows)
         if report.plot:
             report.plot(results, released / "dln.png")
-    assert [len(found) for found in rows.values()] == [2, 8, 4, 9, 6]
+    assert [len(found) for found in rows.values()] == [2, 6]
     assert rows["ladder"][0][5:] == [
         "12.5% (+12.5%)",
         "10.0% (-10.0%)",
         "20.0% (-20.0%)",
         "6.7% (-6.7%)",
     ]
-    assert rows["dln"][0][3:8] == [5, "10.0%", "10.0%", 0, 0] and rows["dln"][0][9] == "100%"
-    assert [row[3] for row in rows["dln-time"][2:4]] == ["5 of 5", "0 of 5"]
+    assert rows["dln"][0][2:] == ["10.0% (-10.0%)", "10 of 10 (100%)"]
 
 
-def test_status_counts_catches_and_passes(tmp_path, monkeypatch, capsys):
-    def runs(name, sampler, step_sizes, key):
-        kinds = [(0.01, "OK"), (np.nan, "DIVERGED") if sampler == "sgld" else (0.2, "OK")]
-        found = [{"step_size": 1, "error": e, "stderr": 0.01, "status": s} for e, s in kinds]
-        return found * (len(step_sizes) // 2)
-
-    monkeypatch.setattr(status, "runs", runs)
-    cli.main(["status", "--out", str(tmp_path)])
-    printed = capsys.readouterr().out
-    assert "| all | 924 | 66 of 462 (14%) | 462 of 462 (100%) |" in printed
-    assert "| all | 10.5% | 264 of 264 (100%) | 132 of 264 (50%) |" in printed
+def test_hard_problems_count_catches_and_passes():
+    rows = [["", 1.01, 0.01, "OK"], ["", 1.2, 0.01, "OK"], ["", None, None, "DIVERGED"]]
+    problem = {"answer": [1.0, 0.0], "runs": {"default": rows}}
+    tables = hard.tables({"fields": hard.FIELDS, "problems": {"one": problem}})
+    assert list(tables["hard-reporting-status"].rows) == [
+        ["default", "3", "1 of 2 (50%)", "1 of 1 (100%)", "1 of 3 (33%)", "1 of 2 (50%)"]
+    ]
+    assert [row[3] for row in tables["hard-reporting-wrong"].rows] == ["+20%"]
 
 
 def test_real_data_compares_with_nuts(tmp_path, monkeypatch, capsys):
@@ -182,7 +174,10 @@ def test_released_checkpoint_resumes(released):
     assert train(training, released / "training.checkpoint")[0].params.tolist() == [32, 32]
 
 
-@pytest.mark.parametrize("command", [["grokking", "--scale", "smoke"], ["speed", "--dry-run"]])
+@pytest.mark.parametrize(
+    "command",
+    [["grokking", "--scale", "smoke"], ["speed", "--dry-run"], ["hard", "--half", "tuning"]],
+)
 def test_trial_runs_are_not_published(tmp_path, command):
     with pytest.raises(SystemExit, match="publish"):
         cli.main([*command, "--publish", "--out", str(tmp_path)])
