@@ -187,7 +187,7 @@ def test_a_folder_of_the_release_serves_only_the_published_baseline(folder, caps
     assert "baseline start" in name and kept.llc == old.llc and path.read_bytes() == content
     assert f"{old.llc:.4g}" not in capsys.readouterr().out
     monkeypatch.setattr(jobs, "estimate_llc", pytest.fail)
-    assert command("--baseline", "start")["model on text.txt"].llc == old.llc
+    assert command("--baseline", "start", "--chains", "2")["model on text.txt"].llc == old.llc
 
 
 @pytest.mark.parametrize("sampler", ["Adaptive", "SGLD"])

@@ -50,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="measure from the mode (default), or from the given weights, as published",
     )
     add("--steps", type=count, help=f"per chain (default: {_STEPS}, or as calibrated)")
-    add("--chains", type=count, default=2)
+    add("--chains", type=count, default=4, help="default: 4; fewer can understate the error")
     add("--batch-size", type=count, help="sequences per step")
     add("--step-size", type=float, help="run SGLD at this step, in place of the default sampler")
     add("--devices", type=count, help="spread the chains over this many (default: all)")
