@@ -1,7 +1,9 @@
 """The default sampler on linear networks, from a thousand weights to a hundred million."""
 
 import dataclasses
+import functools
 import itertools
+import math
 import shutil
 import statistics
 from collections.abc import Sequence
@@ -22,15 +24,26 @@ from simplicity_jax._src.dln.theory import learning_coefficient
 
 # Class to the number of teachers, and of steps.
 DRAWN = {"1k": (10, 20_000), "10k": (10, 20_000), "100k": (5, 3000), "1M": (5, 2000)}
-DRAWN |= {"10M": (5, 2000)}
-# That class draws up to 40 layers, and mostly fewer weights than its name.
-LARGEST = [(3000,) * 13, (2000, 3000, 2700, 2400) * 4 + (2000,)]
-LARGEST += [(1500, 2500, 3000, 2000, 2400) * 4 + (1500,)]
+# Class to the batch size and the widths. The paper's draws are often far from the size they name.
+CHOSEN = {
+    "10M": (500, [
+        (1600, 2000, 1800, 1800), (1500, 1100, 1300) * 2 + (1500,), (1000,) * 11,
+        (700, 1000, 760) * 5 + (700,), (500, 800, 900, 640) * 5 + (500,),
+    ]),
+    "100M": (1000, [
+        (3000,) * 13, (2000, 3000, 2700, 2400) * 4 + (2000,),
+        (1500, 2500, 3000, 2000, 2400) * 4 + (1500,),
+    ]),
+}  # fmt: skip
 TWIN_WIDTH, SWEEPS = 96, 80
 
 
 class Rung(Trial):
     """At a setting that chains can fill at any depth, and that scales with the widths."""
+
+    @property
+    def n(self) -> int:
+        return 100_000  # a pass over the paper's million would cost as much as the chain
 
     @property
     def quantity(self) -> dict[str, float]:
@@ -42,20 +55,29 @@ class Rung(Trial):
         rng = np.random.default_rng((self.seed, self.index))
         widths, ranks = draw_shape(rng, self.family, self.size_class, self.widths)
         shrink = min(width / statistics.geometric_mean(widths), 1)
-        rank, *narrow = (round(shrink * size) for size in (ranks[0], *widths))
-        twin = dataclasses.replace(self, widths=tuple(narrow))
-        exact = twin.exact(aligned_layers(rng, narrow, rank), SWEEPS)["exact"]
-        return exact and exact / float(learning_coefficient(narrow, rank)[0])
+        narrow, rank = tuple(round(shrink * size) for size in widths), shrink * ranks[0]
+        twin = dataclasses.replace(self, widths=narrow)
+        # Rounding a small rank would move the answer by percents, so take both its neighbours.
+        near = sorted({math.floor(rank), min(math.ceil(rank), *narrow)})
+        exact = [twin.exact(aligned_layers(rng, narrow, r), SWEEPS)["exact"] for r in near]
+        theory = [float(learning_coefficient(narrow, r)[0]) for r in near]
+        if None in exact:
+            return None
+        return float(np.interp(rank, near, exact) / np.interp(rank, near, theory))
 
 
 def trials(seed: int) -> list[Rung]:
     first = Rung(seed=seed, protocol="equilibrium", matmul_precision="auto")
-    largest = dataclasses.replace(first, size_class="100M", num_steps=2000, batch_size=1000)
+    rung = functools.partial(dataclasses.replace, first)
     return [
-        dataclasses.replace(first, size_class=name, index=i, num_steps=steps)
+        rung(size_class=name, index=i, num_steps=steps)
         for name, (count, steps) in DRAWN.items()
         for i in range(count)
-    ] + [dataclasses.replace(largest, index=i, widths=x) for i, x in enumerate(LARGEST)]
+    ] + [
+        rung(size_class=name, index=i, num_steps=2000, batch_size=batch, widths=widths)
+        for name, (batch, shapes) in CHOSEN.items()
+        for i, widths in enumerate(shapes)
+    ]
 
 
 def sample(store: Store, trial: Rung) -> Row:
@@ -138,7 +160,7 @@ REPORTS = [Report("ladder", tables, plot, trim)]
 
 def main(argv: Sequence[str]) -> None:
     parser = validation_parser("ladder", __doc__, seed=3)
-    names = [*DRAWN, "100M"]
+    names = [*DRAWN, *CHOSEN]
     parser.add_argument("--classes", nargs="+", choices=names, default=names)
     arguments = parser.parse_args(argv)
     store = Store(arguments.out / "ladder")

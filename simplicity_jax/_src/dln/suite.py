@@ -96,8 +96,12 @@ class Trial:
         return draw_shape(rng, self.family, self.size_class, self.widths)[0]
 
     @property
+    def n(self) -> int:
+        return CLASSES[self.size_class].n
+
+    @property
     def quantity(self) -> dict[str, float]:
-        widths, n = self.drawn_widths, CLASSES[self.size_class].n
+        widths, n = self.drawn_widths, self.n
         gamma, nbeta = {
             "equilibrium": equilibrium_setting(widths),
             "paper": (1.0, n / math.log(n)),
@@ -143,7 +147,7 @@ class Trial:
             burn_in = num_steps * 9 // 10
         data_key, key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.index))
         is_exact = self.gradients == "exact"
-        loss_fn, data = teacher.population() if is_exact else teacher.regression(data_key, size.n)
+        loss_fn, data = teacher.population() if is_exact else teacher.regression(data_key, self.n)
         settings: dict[str, Any] = {
             "sampler": sampler,
             "num_steps": num_steps,
