@@ -15,6 +15,6 @@ def median_and_worst(rows: Sequence[Row], of: str = "llc", against: str = "theor
 
 def short(row: Row) -> Row:
     """Without what the command already says."""
-    settings = ("size_class", "index", "num_steps")
+    settings = ("size_class", "index", "num_steps", "batch_size")
     kept = {name: x for name, x in row.items() if name not in ("library_version", "device")}
     return kept | {"trial": {name: x for name, x in row["trial"].items() if name in settings}}

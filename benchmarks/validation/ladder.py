@@ -1,13 +1,13 @@
 """The default sampler on linear networks, from a thousand weights to a hundred million."""
 
 import dataclasses
-import functools
 import itertools
 import math
 import shutil
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,20 +22,21 @@ from simplicity_jax._src.dln.suite import Row, Trial, relative_error
 from simplicity_jax._src.dln.teachers import aligned_layers, draw_shape
 from simplicity_jax._src.dln.theory import learning_coefficient
 
-# Class to the number of teachers, and of steps.
-DRAWN = {"1k": (10, 20_000), "10k": (10, 20_000), "100k": (5, 3000), "1M": (5, 2000)}
-# Class to the batch size and the widths. The paper's draws are often far from the size they name.
-CHOSEN = {
-    "10M": (500, [
-        (1600, 2000, 1800, 1800), (1500, 1100, 1300) * 2 + (1500,), (1000,) * 11,
-        (700, 1000, 760) * 5 + (700,), (500, 800, 900, 640) * 5 + (500,),
-    ]),
-    "100M": (1000, [
+# Class to the number of teachers, and of steps. A larger estimate needs fewer to be precise.
+CLASSES = {"1k": (10, 12_000), "10k": (10, 12_000), "100k": (5, 3000), "1M": (5, 2000)}
+CLASSES |= {"10M": (5, 2000), "100M": (3, 2000)}
+# In place of the paper's draws, which are often far from the size that they name.
+WIDTHS = {
+    "10M": [
+        (500, 800, 900, 640) * 5 + (500,), (1600, 2000, 1800, 1800), (1000,) * 11,
+        (1500, 1100, 1300) * 2 + (1500,), (700, 1000, 760) * 5 + (700,),
+    ],
+    "100M": [
         (3000,) * 13, (2000, 3000, 2700, 2400) * 4 + (2000,),
         (1500, 2500, 3000, 2000, 2400) * 4 + (1500,),
-    ]),
+    ],
 }  # fmt: skip
-TWIN_WIDTH, SWEEPS = 96, 80
+BURN_IN, TWIN_WIDTH, SWEEPS = 1800, 96, 80
 
 
 class Rung(Trial):
@@ -66,24 +67,23 @@ class Rung(Trial):
         return float(np.interp(rank, near, exact) / np.interp(rank, near, theory))
 
 
+def rung(seed: int, name: str, index: int) -> Rung:
+    """A batch's noise grows with the depth and the width, so the batch grows with them."""
+    widths = WIDTHS[name][index] if name in WIDTHS else None
+    settings: Any = {"protocol": "equilibrium", "matmul_precision": "auto", "widths": widths}
+    trial = Rung(name, seed=seed, index=index, num_steps=CLASSES[name][1], **settings)
+    size = (len(trial.drawn_widths) - 1) * statistics.geometric_mean(trial.drawn_widths)
+    return dataclasses.replace(trial, batch_size=max(500, round(int(size / 12), -2)))
+
+
 def trials(seed: int) -> list[Rung]:
-    first = Rung(seed=seed, protocol="equilibrium", matmul_precision="auto")
-    rung = functools.partial(dataclasses.replace, first)
-    return [
-        rung(size_class=name, index=i, num_steps=steps)
-        for name, (count, steps) in DRAWN.items()
-        for i in range(count)
-    ] + [
-        rung(size_class=name, index=i, num_steps=2000, batch_size=batch, widths=widths)
-        for name, (batch, shapes) in CHOSEN.items()
-        for i, widths in enumerate(shapes)
-    ]
+    return [rung(seed, name, i) for name, (count, _) in CLASSES.items() for i in range(count)]
 
 
 def sample(store: Store, trial: Rung) -> Row:
     def run() -> Row:
         jax.clear_caches()  # every teacher has its own shapes, and programs pile up
-        return trial.run(checkpoints=checkpoints, progress=False)
+        return trial.run(checkpoints=checkpoints, burn_in=BURN_IN, progress=False)
 
     checkpoints = store.folder / f"chains-{trial.name}"
     row: Row = store.once(trial.name, run)
@@ -116,6 +116,7 @@ def tables(results: Results) -> dict[str, Table]:
             span([row["parameters"] for row in rows]),
             span([len(row["layer_ranks"]) for row in rows]),
             f"{rows[0]['trial']['num_steps']:,}",
+            span([row["trial"]["batch_size"] for row in rows]),
             f"{sum(row['status'] == 'OK' for row in rows)} of {len(rows)}",
             median_and_worst(known, "llc", "exact")
             + f", of {len(known)}" * (len(known) < len(rows)),
@@ -126,7 +127,7 @@ def tables(results: Results) -> dict[str, Table]:
 
     rows = results["teachers"]
     groups = itertools.groupby(rows, lambda row: row["trial"]["size_class"])
-    header = ["Class", "Weights", "Layers", "Steps", "ok", "Estimate against exact"]
+    header = ["Class", "Weights", "Layers", "Steps", "Batch", "ok", "Estimate against exact"]
     header += ["Estimate against Aoyagi", "Exact against Aoyagi", "Narrower twin against exact"]
     each = (
         [
@@ -159,8 +160,8 @@ REPORTS = [Report("ladder", tables, plot, trim)]
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = validation_parser("ladder", __doc__, seed=3)
-    names = [*DRAWN, *CHOSEN]
+    parser = validation_parser("ladder", __doc__, seed=4)
+    names = list(CLASSES)
     parser.add_argument("--classes", nargs="+", choices=names, default=names)
     arguments = parser.parse_args(argv)
     store = Store(arguments.out / "ladder")

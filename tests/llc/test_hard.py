@@ -170,9 +170,8 @@ def test_a_run_too_short_to_tell_flat_from_unexplored_is_not_ok():
     assert (result.status == sj.Status.UNEXPLORED).all() and result.stderr < 0.03 * result.llc
 
 
-def test_the_most_cooling_leaves_a_deep_network_near_its_exact_value(monkeypatch, optimised):
-    """As if the estimate were large. Cooling by a fifth would make it read 7% low."""
-    monkeypatch.setattr("simplicity_jax._src.samplers.tuning._HEAT_GROWS_FROM", 1e-3)
+def test_cooling_leaves_a_deep_network_near_its_exact_value(optimised):
+    """Cooling by a fifth would make it read 7% low."""
     widths = (48, 51, 46, 39, 21, 33, 20, 52, 20, 36, 38, 14)
     layers = aligned_layers(np.random.default_rng(0), widths, 4)
     loss_fn, data = sj.dln.Teacher("deepest", widths, (4,) * 11, layers).regression(KEY, 4000)
@@ -180,8 +179,8 @@ def test_the_most_cooling_leaves_a_deep_network_near_its_exact_value(monkeypatch
     exact = sj.dln.exact_llc(KEY, layers, num_sweeps=60, **quantity)
     options = {"num_chains": 2, "num_steps": 8000, "batch_size": 26} | quantity
     result = estimate((lambda w, batch: loss_fn(w, batch), layers, data), **options)
-    assert result.tuned["temperature"].mean() < 0.975  # cooler than a small estimate would be
-    assert result.llc == pytest.approx(float(exact.llc), rel=0.045)
+    assert result.tuned["temperature"].mean() < 0.99  # the batches' noise limits the step
+    assert result.llc == pytest.approx(float(exact.llc), rel=0.03)
 
 
 def test_chains_that_stay_in_one_narrow_branch_are_not_ok():

@@ -109,7 +109,7 @@ def test_linear_networks_can_be_published_and_drawn(released, monkeypatch):
         if report.plot:
             report.plot(results, released / "dln.png")
     assert [len(found) for found in rows.values()] == [2, 6]
-    assert rows["ladder"][0][5:] == [
+    assert rows["ladder"][0][6:] == [
         "12.5% (+12.5%)",
         "10.0% (-10.0%)",
         "20.0% (-20.0%)",

@@ -201,8 +201,7 @@ def adaptive(step_size: ArrayLike = 0.4, *, heat: ArrayLike = 0.02) -> Sampler:
 
     Args:
       step_size: the squared step times the top curvature. The dynamics are stable below 4.
-      heat: the share of the estimate that minibatch noise may supply. Past an estimate of 500 it
-        grows with the estimate's square root, at most 2.5 times and to 0.3.
+      heat: the share of the estimate that minibatch noise may supply; at most 0.3 is used.
 
     Example:
       >>> careful = sj.samplers.adaptive(0.1, heat=0.005)

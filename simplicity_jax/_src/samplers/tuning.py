@@ -12,7 +12,6 @@ from simplicity_jax._src.samplers.momentum import baoab_mobility
 _FIRST_STEPS = 32  # the step grows quickly until here, from a fraction of what w* allows
 _EARLY_HEAT = 0.3
 _COOL_AT, _COOLING = 0.85, 0.2  # shares of burn-in
-_HEAT_GROWS_FROM, _MOST_GROWTH = 500, 2.5
 _MOST_FRICTION = 0.12  # for the sake of precision; more would slow the flat directions
 _MASS_FIXED_AT = 0.7  # share of burn-in; the rest settles the chain under its final settings
 
@@ -64,10 +63,7 @@ def retune(
     # Minibatch noise raises the estimate by mobility * noise / 4. Most of burn-in runs hotter:
     # stiff directions cool quickly afterwards, and slow ones get further.
     progress = local.step / jnp.maximum(local.burn_in, 1)
-    # The heat is measured to about level^(-1/2), so a large estimate can afford more of it. But
-    # the cooling that cancels it narrows the flat directions, on which a singular model depends.
-    final = heat_share * jnp.clip(jnp.sqrt(level / _HEAT_GROWS_FROM), 1, _MOST_GROWTH)
-    final = jnp.minimum(final, _EARLY_HEAT)
+    final = jnp.minimum(heat_share, _EARLY_HEAT)
     heat = final * (_EARLY_HEAT / final) ** jnp.clip((_COOL_AT - progress) / _COOLING, 0, 1)
     cool = 4 * heat * level / (noise * baoab_mobility(1.0, jnp.exp(-friction)))
     # Once tuned, the step is left alone unless the curvature has doubled.
@@ -85,7 +81,8 @@ def retune(
     time_step = jnp.where(first, jnp.sqrt(stable) / 30, time_step)
     # Where the step more than halves, friction falls too, or the chain would freeze.
     cut = jnp.where(growing, 1, jnp.clip(2 * wanted / old.time_step, 1 / 4, 1))
-    # Injecting less noise by the same share cancels that heat to first order.
+    # Injecting less noise by the same share cancels that heat to first order. It also narrows the
+    # flat directions, on which a singular model depends, so the share has to stay small.
     cooling = jnp.minimum(heat * time_step**2 / (cool * cut), final)
     new = Tuning(time_step, friction * cut, cooling, ceiling, curvature, noise, *old[-2:])
     return optax.tree.cast_like(new, old)
