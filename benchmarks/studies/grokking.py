@@ -243,10 +243,11 @@ def observe(study: Study, task: Grokking) -> Metrics:
 def peak(runs: Sequence[Metrics], measure: str) -> list[str]:
     """A peak is a rise into the transition and a fall after it, each in percent of its height."""
     before, during, after = np.array([medians(run, measure) for run in runs]).T
-    changes = [verdicts.paired(100 * (1 - side / during)) for side in (before, after)]
+    shares = (100 * (1 - side / during) for side in (before, after))
+    changes = [verdicts.paired(x[np.isfinite(x)]) for x in shares]  # a phase may have none ok
     both = {change.verdict(worthwhile=5) for change in changes}
     return [
-        *(f"{phase.mean():.3g}" for phase in (before, during, after)),
+        *(f"{np.nanmean(phase):.3g}" for phase in (before, during, after)),
         *(verdicts.interval(change, places=0) for change in changes),
         f"{max(change.detectable for change in changes):.0f}",
         next(word for word in ("did not hold", "undecided", "held") if word in both),

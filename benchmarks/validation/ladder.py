@@ -163,10 +163,12 @@ def main(argv: Sequence[str]) -> None:
     parser = validation_parser("ladder", __doc__, seed=4)
     names = list(CLASSES)
     parser.add_argument("--classes", nargs="+", choices=names, default=names)
+    parser.add_argument("--first", type=int, help="stop after this many teachers")
     arguments = parser.parse_args(argv)
     store = Store(arguments.out / "ladder")
     chosen = [trial for trial in trials(arguments.seed) if trial.size_class in arguments.classes]
     command = f"ladder --seed {arguments.seed}"
     command += "" if arguments.classes == names else f" --classes {' '.join(arguments.classes)}"
-    found = {"teachers": [measure(store, trial) for trial in chosen]}
+    command += "" if arguments.first is None else f" --first {arguments.first}"
+    found = {"teachers": [measure(store, trial) for trial in chosen[: arguments.first]]}
     finish(REPORTS[0], store, command, found, arguments.publish)
