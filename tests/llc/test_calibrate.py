@@ -5,6 +5,7 @@ import pytest
 from problems import KEY, ZEROS, compilations, exact_llc, regression, squared_error
 
 import simplicity_jax as sj
+from simplicity_jax._src.llc.analyses import calibrate as searching
 
 
 def bowl(params, constants):
@@ -60,6 +61,18 @@ def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():
         found.check()
     assert "no setting" in sj.plot.calibration(found).get_title()
     assert calibrate(nbeta="auto", others=[model(0.02)]).check().nbeta > 9 * found.nbeta
+
+
+def test_a_full_estimate_overrules_a_scout_that_misread_its_rung(monkeypatch):
+    def misread(plan, walk=searching._walk):
+        rungs = walk(plan)
+        return rungs | {"regime": np.full_like(rungs["regime"], sj.Regime.CURVATURE_ONLY)}
+
+    monkeypatch.setattr(searching, "_walk", misread)
+    found = calibrate().check()
+    assert found.local_range == (found.gamma, found.gamma)
+    with pytest.warns(RuntimeWarning, match="is CURVATURE_ONLY"):
+        assert not calibrate(others=[model(2)]).ok  # only one model is checked
 
 
 def test_a_check_that_diverges_is_named_whatever_else_is_wrong():

@@ -17,6 +17,7 @@ from problems import (
 
 import simplicity_jax as sj
 from simplicity_jax._src.llc.judging import statistics
+from simplicity_jax._src.llc.judging.checks import have_not_mixed
 from simplicity_jax.samplers import sgld
 
 pytestmark = unchecked
@@ -58,6 +59,26 @@ def test_a_weighted_mean_has_an_error_that_covers_it():
     means, errors = np.array([statistics.weighted_mean(x, kept, weights) for x in runs]).T
     np.testing.assert_allclose(means, np.average(runs[:, 1:].mean(2), 1, weights[1:]))
     assert 0.9 < np.mean(abs(means) < 2 * errors) < 0.99
+
+
+@pytest.mark.parametrize(
+    "weights, correlation, flagged", [(3, 0.5, False), (3, 0.999, True), (3000, 0.999, False)]
+)
+def test_slow_chains_are_flagged_only_where_their_places_differ(weights, correlation, flagged):
+    draws = autoregressive(5, (4 * weights, 600), correlation)[:, -64:]
+    squares = np.vstack([(draws**2).reshape(4, weights, -1).sum(1), np.full(64, np.nan)])
+    assert have_not_mixed(squares, np.arange(5) < 4) == flagged
+
+
+def test_chains_in_the_narrow_branches_of_a_tanh_network_are_not_ok_and_wrong(optimised):
+    def loss_fn(w, x):
+        return (jnp.tanh(x[:, None] * w[1]) @ w[0]) ** 2 / 2
+
+    x = np.random.default_rng(3).uniform(-2, 2, 100)
+    options = {"nbeta": 1e5, "localization": 1.0, "num_steps": 40_000}
+    for key in map(jax.random.key, (3, 102)):
+        result = sj.estimate_llc(key, loss_fn, jnp.zeros((2, 2)), x, **options)
+        assert not result.ok or result.llc == pytest.approx(2 / 3, rel=0.1)  # Aoyagi and Watanabe
 
 
 def test_a_large_step_is_named_and_its_bias_measured():

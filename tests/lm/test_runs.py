@@ -38,7 +38,7 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
     def command(*flags):
         with pytest.raises(SystemExit) as stop:
             given = "--text text.txt --length 8 --by head --steps 12 --step-size 1e-4 --out run"
-            main(["llc", *flags, *given.split(), "--devices", "1"])
+            main(["llc", *flags, *given.split(), "--devices", "1", "--chains", "2"])
         return stop.value.code, capsys.readouterr()
 
     code, first = command("a$_$", "b", "--plot", "heads.svg")

@@ -114,6 +114,7 @@ def calibrate(
             checks, steps = search.check(model, models[model], gamma, chosen["llc"].min(), spent)
             walked += [_row(model, gamma, result) for result in checks]
             if checks[-1].regime == Regime.LOCAL:
+                _, local_range = _choose(_overruled(rungs, model, gamma, checks[-1]), len(models))
                 break
 
     found = Calibration(
@@ -241,6 +242,13 @@ def _choose(rungs: Trials, num_models: int) -> tuple[float, tuple[float, float] 
     if not local:
         return gamma, None
     return min(max(gamma, local[0]), local[-1]), (local[0], local[-1])
+
+
+def _overruled(rungs: Trials, model: int, gamma: float, check: LLCResult) -> Trials:
+    """A sound full estimate is a better judge of its rung than the scout's short run."""
+    own = (rungs["model"] == model) & (rungs["gamma"] == gamma) & check.ok
+    verdict = {"status": int(Status.OK), "regime": check.regime}
+    return rungs | {name: np.where(own, x, rungs[name]) for name, x in verdict.items()}
 
 
 def _row(model: int, gamma: float, result: LLCResult) -> Trials:

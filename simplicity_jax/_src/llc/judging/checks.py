@@ -5,6 +5,7 @@ from typing import Any
 from jaxtyping import Array, Bool, Int
 
 from simplicity_jax._src.core.checks import Scalar
+from simplicity_jax._src.llc.judging.statistics import Draws, Kept, split_rhat, standard_error
 from simplicity_jax._src.llc.judging.status import GRAVITY, Diagnostics, Status
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
@@ -16,6 +17,7 @@ _MAX_DRIFT = 0.02
 _SMALLEST_SCALE = 0.1  # near zero, errors are judged against this instead
 _MAX_UNFILLED, _MAX_SPILLED = 0.05, 0.04  # shares of the directions
 _FEWEST_DRAWS = 20  # per chain; fewer show neither drift nor correlation
+_MAX_RHAT = 1.2  # Brooks and Gelman, 1998
 
 
 def scale_of(llc: Scalar) -> Scalar:
@@ -27,6 +29,17 @@ def is_short_of_equilibrium(explored: Scalar, stderr: Scalar) -> Bool[Array, ""]
     return ~(explored + 2 * stderr >= 1 - _MAX_UNFILLED)
 
 
+def have_not_mixed(squared_distances: Draws, kept: Kept) -> Bool[Array, ""]:
+    """Chains that keep to their own places can agree by chance, with too small a standard error.
+
+    The trace hides that, since its fast directions swamp the slow ones. With many slow directions
+    the places are all alike, and the distance is precise without mixing.
+    """
+    typical = squared_distances.mean(where=kept[:, None])
+    is_vague = standard_error(squared_distances, kept) > MAX_STDERR * typical
+    return is_vague & (split_rhat(squared_distances, kept) > _MAX_RHAT)
+
+
 def judge(
     llc: Scalar,
     stderr: Scalar,
@@ -35,7 +48,7 @@ def judge(
     num_draws: int,
     tolerance: float | None,
 ) -> Int[Array, " chain"]:
-    """`seen` holds the faults that need no statistics."""
+    """`seen` holds the faults that were read off the record."""
     xp, scale = found.distance.__array_namespace__(), scale_of(llc)
     descended = found.descent - 3 * found.descent_stderr > _MAX_DESCENT * (scale + found.descent)
     hot = found.step_bias + found.noise_bias > _MAX_BIAS * scale

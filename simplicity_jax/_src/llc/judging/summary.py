@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, is_float
 from simplicity_jax._src.llc.judging import regime, statistics
-from simplicity_jax._src.llc.judging.checks import judge
+from simplicity_jax._src.llc.judging.checks import have_not_mixed, judge
 from simplicity_jax._src.llc.judging.statistics import Kept
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status
 from simplicity_jax._src.llc.preparation.survey import Survey
@@ -68,6 +68,7 @@ def _summarize(
         Status.NO_GRADIENT: survey.forceless.any(),
         Status.DIVERGED: ~kept,
         Status.DIVERGENT_TRANSITIONS: tuned.get("divergent_transitions", 0) > 0,
+        Status.IMPRECISE: have_not_mixed(record["looks"]["distance"] ** 2, kept),
     }
     status = judge(llc, stderr, found, seen, draws.shape[1], tolerance)
 
