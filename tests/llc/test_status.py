@@ -67,7 +67,7 @@ def test_a_weighted_mean_has_an_error_that_covers_it():
 def test_slow_chains_are_flagged_only_where_their_places_differ(weights, correlation, flagged):
     draws = autoregressive(5, (4 * weights, 600), correlation)[:, -64:]
     squares = np.vstack([(draws**2).reshape(4, weights, -1).sum(1), np.full(64, np.nan)])
-    assert have_not_mixed(squares, np.arange(5) < 4) == flagged
+    assert have_not_mixed(squares**0.5, np.arange(5) < 4) == flagged
 
 
 def test_chains_in_the_narrow_branches_of_a_tanh_network_are_not_ok_and_wrong(optimised):

@@ -29,15 +29,15 @@ def is_short_of_equilibrium(explored: Scalar, stderr: Scalar) -> Bool[Array, ""]
     return ~(explored + 2 * stderr >= 1 - _MAX_UNFILLED)
 
 
-def have_not_mixed(squared_distances: Draws, kept: Kept) -> Bool[Array, ""]:
+def have_not_mixed(distances: Draws, kept: Kept) -> Bool[Array, ""]:
     """Chains that keep to their own places can agree by chance, with too small a standard error.
 
     The trace hides that, since its fast directions swamp the slow ones. With many slow directions
     the places are all alike, and the distance is precise without mixing.
     """
-    typical = squared_distances.mean(where=kept[:, None])
-    is_vague = standard_error(squared_distances, kept) > MAX_STDERR * typical
-    return is_vague & (split_rhat(squared_distances, kept) > _MAX_RHAT)
+    typical = distances.mean(where=kept[:, None])
+    is_vague = standard_error(distances, kept) > MAX_STDERR * typical
+    return is_vague & (split_rhat(distances, kept) > _MAX_RHAT)
 
 
 def judge(

@@ -68,7 +68,7 @@ def _summarize(
         Status.NO_GRADIENT: survey.forceless.any(),
         Status.DIVERGED: ~kept,
         Status.DIVERGENT_TRANSITIONS: tuned.get("divergent_transitions", 0) > 0,
-        Status.IMPRECISE: have_not_mixed(record["looks"]["distance"] ** 2, kept),
+        Status.IMPRECISE: have_not_mixed(record["looks"]["distance"], kept),
     }
     status = judge(llc, stderr, found, seen, draws.shape[1], tolerance)
 
