@@ -221,6 +221,7 @@ def test_the_guides_example():
     exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     late = names["curves"].sel(step=800, part="last")
     np.testing.assert_allclose(late.llc, [1, 0.5], rtol=0.12)
+    assert names["curves"].ok.all()
 
 
 def test_a_dry_run_counts_the_gradients_and_computes_no_cell(tmp_path, computed):
