@@ -245,7 +245,7 @@ def _choose(rungs: Trials, num_models: int) -> tuple[float, tuple[float, float] 
 
 
 def _overruled(rungs: Trials, model: int, gamma: float, check: LLCResult) -> Trials:
-    """A sound full estimate that is LOCAL is a better judge of its rung than the scout's short run."""
+    """A sound estimate that is LOCAL is a better judge of its rung than the scout's short run."""
     own = (rungs["model"] == model) & (rungs["gamma"] == gamma) & check.ok
     verdict = {"status": int(Status.OK), "regime": int(Regime.LOCAL)}
     return rungs | {name: np.where(own, x, rungs[name]) for name, x in verdict.items()}
