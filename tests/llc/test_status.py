@@ -16,6 +16,7 @@ from problems import (
 )
 
 import simplicity_jax as sj
+from benchmarks.validation.singular import tanh_loss
 from simplicity_jax._src.llc.judging import statistics
 from simplicity_jax._src.llc.judging.checks import have_not_mixed
 from simplicity_jax.samplers import sgld
@@ -71,13 +72,10 @@ def test_slow_chains_are_flagged_only_where_their_places_differ(weights, correla
 
 
 def test_chains_in_the_narrow_branches_of_a_tanh_network_are_not_ok_and_wrong(optimised):
-    def loss_fn(w, x):
-        return (jnp.tanh(x[:, None] * w[1]) @ w[0]) ** 2 / 2
-
     x = np.random.default_rng(3).uniform(-2, 2, 100)
     options = {"nbeta": 1e5, "localization": 1.0, "num_steps": 40_000}
     for key in map(jax.random.key, (3, 102)):
-        result = sj.estimate_llc(key, loss_fn, jnp.zeros((2, 2)), x, **options)
+        result = sj.estimate_llc(key, tanh_loss, jnp.zeros((2, 2)), x, **options)
         assert not result.ok or result.llc == pytest.approx(2 / 3, rel=0.1)  # Aoyagi and Watanabe
 
 
