@@ -49,7 +49,7 @@ class TextScale(SupervisedScale):
     length: int  # at which validation and test sentences are cut
     length_step: int  # a batch is padded to a multiple of this; each length compiles once
     test_size: int | None = None
-    seeds: tuple[int, ...] = (1, 2, 3, 4, 5)
+    seeds: tuple[int, ...] = tuple(range(1, 15))
 
 
 SCALES = {
