@@ -40,11 +40,11 @@ def induction_loss(weights: Weights, rows: Any) -> Any:
     def attend(x: Any, layer: Weights) -> Any:
         key, out, query, value, (shift, scale) = zip(layer[::2], layer[1::2], strict=True)
         x = functional.layer_norm(x, x.shape[-1:], scale, shift, 1e-6)
-        heads = [
+        queries, keys, values = [
             functional.linear(x, w.flatten(1).T, b.flatten()).unflatten(2, b.shape).transpose(1, 2)
             for b, w in (query, key, value)
         ]
-        attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         return functional.linear(
             attended.transpose(1, 2).flatten(2), out[1].flatten(0, 1).T, out[0]
         )
