@@ -6,17 +6,18 @@ import functools
 import math
 import pathlib
 import shutil
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from tqdm.auto import tqdm
 
+from simplicity_jax._src.core.progress import say
 from simplicity_jax._src.io.identity import fingerprint
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.lm.architecture import read_architecture
+from simplicity_jax._src.llc.analyses.influence import as_draws
 from simplicity_jax._src.lm.decoder import check_tokens, is_predicted
 from simplicity_jax._src.lm.hub import fetch, load_tokenizer, read_json
 from simplicity_jax._src.lm.loading import load
@@ -53,7 +54,8 @@ class StoredProbes(Probes):
         import xarray  # slow to import
 
         store = xarray.open_zarr(file_of(stem, ".zarr"), chunks=None)
-        return store.loss.values, np.where(is_predicted(self.examples), store.probes, np.nan)  # type: ignore[return-value]
+        loss, probes = as_draws(store.loss), as_draws(store.probes)
+        return loss, jnp.where(is_predicted(self.examples), probes, np.nan)
 
     def is_whole(self, stem: pathlib.Path) -> bool:
         return is_complete(file_of(stem, ".zarr"))
@@ -103,7 +105,7 @@ def check_models(study: Study) -> None:
     for name, subject in study.subjects.items():
         twins.setdefault(subject.problems[text], []).append(str(name))
     for names in (names for names in twins.values() if len(names) > 1):
-        tqdm.write(f"{' and '.join(names)} hold identical weights.", sys.stderr)
+        say(f"{' and '.join(names)} hold identical weights.")
     tokens = {id(x.data[text].examples) for x in study.checkpoints.values()}
     shapes = {x.shape for x in study.subjects.values()}
     if not study.is_settled and max(len(tokens), len(shapes)) > 1:

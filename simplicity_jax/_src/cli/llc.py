@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 import jax
-from tqdm.auto import tqdm
 
 from simplicity_jax._src.cli import flags, language, out_folder
 from simplicity_jax._src.cli.figure import Panels, save_figure
 from simplicity_jax._src.cli.spelling import spelling
 from simplicity_jax._src.core.files import local_path
+from simplicity_jax._src.core.progress import say
 from simplicity_jax._src.llc.judging.advice import explain
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
@@ -72,16 +72,15 @@ def run(arguments: argparse.Namespace) -> None:
     by, place = None if arguments.by == "model" else arguments.by, (arguments.out, None)
     with open_study(key, loss, checkpoints, by, options, *place, arguments.dry_run) as study:
         language.check_models(study)
-        study.keeps_steps = arguments.steps is not None
         out_folder.reuse_older_runs(study, arguments)
         if arguments.plot and not arguments.dry_run:
             arguments.plot.parent.mkdir(parents=True, exist_ok=True)
         study.settle(may_search=not arguments.dry_run)
         if arguments.dry_run:
-            tqdm.write(cost_table(study).attrs["message"])
+            say(cost_table(study).attrs["message"], is_result=True)
             return
         if found := study.calibration:
-            tqdm.write(f"{found}\n{found.explain(spelling(None))}", sys.stderr)
+            say(f"{found}\n{found.explain(spelling(None))}")
         results = _measure(study, arguments)
         table = language.with_tokens(results_table(study), study)
     messages = (explain(x, spelling(x)) for x in results.values() if not x.ok or x.regime)
@@ -120,7 +119,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _measure(study: Study, arguments: argparse.Namespace) -> dict[Cell, LLCResult]:
     """Prints a row for each cell as it comes."""
-    tqdm.write(_COLUMNS.format("estimate", "stderr", "status", "regime", "of"))
+    say(_COLUMNS.format("estimate", "stderr", "status", "regime", "of"), is_result=True)
     results = {}
     try:
         for cell in study.run():
@@ -128,8 +127,8 @@ def _measure(study: Study, arguments: argparse.Namespace) -> dict[Cell, LLCResul
             if result is not None:
                 results[cell] = result
             if result is not None and arguments.probes:
-                tqdm.write(f"Losses of {name}: {study.stem(cell)}.zarr", sys.stderr)
-            tqdm.write(_format(name, result))
+                say(f"Losses of {name}: {study.stem(cell)}.zarr")
+            say(_format(name, result), is_result=True)
             sys.stdout.flush()
     finally:
         if arguments.out and results:

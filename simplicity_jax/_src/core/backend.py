@@ -1,38 +1,20 @@
 """Each XLA backend's habits. Nothing here changes a result beyond rounding."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import psutil
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-# On CPU, vmap pays only while a step is short enough for its fixed costs to matter.
-_CPU_VECTORISED_WORK = 100_000  # weights times batch size
-_CPU_MEMORY = 2 * 2**30  # allowed for vectorised chains; only small models are vectorised there
-_ACCELERATOR_SHORT_STEP = 2e9  # weights times examples: less than a visit to the host takes
-_ACCELERATOR_FULL_STEP = 3e10  # one chain keeps the whole device busy
+_ACCELERATOR_FULL_STEP = 3e10  # products; one chain keeps the whole device busy
 
 
-class Habits(NamedTuple):
-    vectorise: bool  # run chains side by side, not in turn
-    branches_are_slow: bool
-    products_are_slow: bool  # in float32, against TF32
-    memory: int  # all the bytes, not the free ones, so that a choice does not depend on the moment
-
-
-def habits(device: Any, convolves: bool, work: int) -> Habits:
-    """For a step of `work`, in weights times examples."""
-    memory = (device.memory_stats() or {}).get("bytes_limit") or _CPU_MEMORY
+def vectorises(convolves: bool, products: int) -> bool:
+    """Whether chains are quicker side by side than in turn, for a step of so many products."""
     # Mapped over its weights, a convolution becomes a grouped one, which has slower kernels.
-    if device.platform == "cpu":
-        vectorise = not convolves and work <= _CPU_VECTORISED_WORK
-        return Habits(vectorise, False, False, memory)
-    # A branch, or a loop of unknown length, has the host read its condition from the device.
-    is_short = work < _ACCELERATOR_SHORT_STEP
-    vectorise = not convolves and work < _ACCELERATOR_FULL_STEP
-    return Habits(vectorise, is_short, not is_short, memory)
+    return not convolves and products < _ACCELERATOR_FULL_STEP
 
 
 def memory_for(devices: Sequence[Any]) -> int:
@@ -42,21 +24,10 @@ def memory_for(devices: Sequence[Any]) -> int:
     return int(limit or psutil.virtual_memory().total // len(own))
 
 
-def frugal_options(elementwise: bool) -> dict[str, str]:
-    """Options of the CPU's compiler, for a program on large weights.
-
-    By default XLA orders work on CPU for concurrency, which keeps every temporary alive. It also
-    hands sums to YNNPACK, and stores each term for it; that library pays only for products.
-    """
-    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return options | ({"xla_cpu_experimental_ynn_fusion_type": ""} if elementwise else {})
-
-
-def hasty_options() -> dict[str, Any]:
-    """Options of the CPU's compiler, for a program that takes longer to compile than to run."""
-    # The older code generator takes half the time.
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 0, **older}
+def compiler_options(device: Any) -> dict[str, Any]:
+    """On CPU, the older code generator takes half the time. It is gone from JAX 0.11."""
+    is_there = device.platform == "cpu" and jax.__version_info__ < (0, 11)
+    return {"xla_cpu_use_fusion_emitters": False} if is_there else {}
 
 
 def run_alone(program: Callable[..., Any], *args: Any) -> Any:

@@ -1,8 +1,7 @@
 """Loops and branches that run in Python where values are known, and compiled where they are not."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,34 +13,6 @@ from simplicity_jax._src.core.checks import is_float
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Static:
-    """A value that a program is compiled for."""
-
-    value: Any
-
-
-class Switch(NamedTuple):
-    """A choice that rests on values. The host `settle`s it, so that programs need no branch."""
-
-    state: Any
-
-    @property
-    def is_on(self) -> Any:
-        return self.state.value if isinstance(self.state, Static) else self.state
-
-    def both(self, other: Any) -> Any:
-        return False if self.is_on is False or other is False else self.is_on & other
-
-
-def settle(tree: PyTree) -> PyTree:
-    def known(node: Any) -> Any:
-        return Switch(Static(bool(node.is_on))) if isinstance(node, Switch) else node
-
-    return jax.tree.map(known, tree, is_leaf=lambda node: isinstance(node, Switch))
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -71,9 +42,27 @@ def for_each(
     return carry
 
 
-def zeros_of(fn: Callable[..., PyTree], *args: Any) -> PyTree:
-    """Zeros in the shape of `fn(*args)`, which is not computed."""
-    return jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, *args))
+def repeat_while(
+    goes_on: Callable[[PyTree], Any], body: Callable[[PyTree], PyTree], carry: PyTree, like: PyTree
+) -> PyTree:
+    """`like` is what `body` reads, which says whether the loop must be compiled."""
+    if is_traced(carry, like):
+        carry = vary_like(jax.tree.map(jnp.asarray, carry), (carry, like))
+        return jax.lax.while_loop(goes_on, lambda old: _typed(old, body(old)), carry)
+    while goes_on(carry):
+        carry = body(carry)
+    return carry
+
+
+def update_if(flag: Any, update: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
+    if isinstance(flag, jax.core.Tracer):
+        value = vary_like(jax.tree.map(jnp.asarray, value), (value, flag))
+        return jax.lax.cond(flag, lambda: _typed(value, update(value)), lambda: value)
+    return update(value) if flag else value
+
+
+def _typed(old: PyTree, new: PyTree) -> PyTree:
+    return vary_like(jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype), old, new), old)
 
 
 def like(old: PyTree, new: PyTree) -> PyTree:

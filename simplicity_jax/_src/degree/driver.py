@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
-from tqdm.auto import tqdm
 
 from simplicity_jax._src.core.checks import widen
 from simplicity_jax._src.core.devices import Placement
 from simplicity_jax._src.core.programs import jit_for_recent
+from simplicity_jax._src.core.progress import progress_bar
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import Network, Rows, take_rows
 from simplicity_jax._src.degree.rounding import degree_of_rounding
 
 _EXAMPLE_OUTPUTS = 4
-_PROGRESS_DELAY_SECONDS = 3
 
 
 class Paths(NamedTuple):
@@ -78,10 +77,7 @@ def run_from_host(
     total = len(paths.first)
     per_round = layout.lanes * layout.paths_per_batch
     rounds: list[Fitted] = []
-    hidden = not progress or jax.process_index() > 0
-    with tqdm(
-        total=total, desc="ED", unit="path", delay=_PROGRESS_DELAY_SECONDS, disable=hidden
-    ) as bar:
+    with progress_bar("ED", "paths", progress) as bar:
         for first, second, nodes in zip(*layout.arrange(jax.device_get(paths)), strict=True):
             ends = placement.put((take_rows(sources[0], first), take_rows(sources[1], second)))
             slices = [
@@ -91,12 +87,9 @@ def run_from_host(
             if rounds:
                 # Staying one round ahead keeps the devices busy and the queue's memory bounded.
                 rounds[-1] = jax.device_get(rounds[-1])
-                bar.update(per_round)
-            else:
-                bar.unpause()  # compiling is no reason to show a bar
+            bar.count(len(rounds) * per_round, total)
             rounds.append(fitted)
         stacked = jax.tree.map(lambda *parts: np.stack(parts), *jax.device_get(rounds))
-        bar.update(total - bar.n)
     return _in_path_order(stacked, total)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from typing import Any, Literal
 
 import jax
@@ -18,6 +17,7 @@ from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, adopt_callers_mesh, plan_placement
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.programs import jit_for_recent
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.degree.driver import Fitted, Layout, Paths, run_compiled, run_from_host
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, take_rows
@@ -143,7 +143,7 @@ def effective_degree(
     rows_interact = False if direct else probe.rows_interact
     result = _summarize(fitted, paths.nodes, rows_interact, FrozenDict(settings))
     if direct and (concern := _concern(result)):
-        warnings.warn(concern, RuntimeWarning, stacklevel=3)
+        warn(concern)
     return result
 
 

@@ -1,7 +1,6 @@
 """The LLC of a linear network at finite nbeta, by a Gibbs sampler with no step size or batches."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.dln.teachers import INPUT_RANGE
 from simplicity_jax._src.llc.judging import statistics
 from simplicity_jax._src.llc.localization import Localization, read_localization
@@ -84,7 +84,7 @@ def exact_llc(
     try:
         return result.check()
     except RuntimeError as problem:
-        warnings.warn(f"This exact LLC is not reliable. {problem}", RuntimeWarning, stacklevel=2)
+        warn(f"This exact LLC is not reliable. {problem}")
     return result
 
 
@@ -111,13 +111,13 @@ def _estimate(
         except np.linalg.LinAlgError:
             runs = np.full((num_chains, num_sweeps, 2), np.nan)
         expected, realised = np.moveaxis(runs[:, num_sweeps // 4 :], -1, 0)
-        kept, llc = np.ones(num_chains, bool), expected.mean()
-        stderr = statistics.standard_error(expected, kept)
-        drift, drift_stderr = statistics.drift(expected, kept)
+        llc = expected.mean()
+        stderr = statistics.standard_error(expected, 1)
+        drift, drift_stderr = statistics.drift(expected, 1)
         # The loss that the drawn weights have must be the one that their distribution promises.
         sound = abs((realised - expected).mean()) <= 6 * np.sqrt(llc / expected.size) + 2e-3 * llc
         settled = abs(drift) <= max(4 * drift_stderr, 0.01 * llc)
-        settled &= not statistics.split_rhat(expected, kept) > 1.2 or stderr < 0.01 * llc
+        settled &= not statistics.split_rhat(expected, 1) > 1.2 or stderr < 0.01 * llc
     estimate = np.where(sound, [llc, stderr], np.nan).astype(jnp.result_type(float))
     return [estimate[0], estimate[1], np.asarray(sound & settled)]
 

@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import urllib.parse
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +20,9 @@ from jaxtyping import PyTree
 
 from simplicity_jax._src.core.files import VERSION, local_path
 from simplicity_jax._src.core.keys import is_key
+from simplicity_jax._src.core.reporting import warn
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 Header = dict[str, Any]
 
 
@@ -69,7 +69,7 @@ class Folder:
             problem = f"The checkpoint {path} is truncated or damaged ({str(cause)[:200]})."
             if found is None:
                 raise ValueError(f"{problem} To start again, name a new checkpoint_dir.") from cause
-            warnings.warn(f"{problem} Resuming from the one before.", RuntimeWarning, stacklevel=5)
+            warn(f"{problem} Resuming from the one before.")
         return found
 
     def try_writing(self) -> None:

@@ -24,7 +24,7 @@ from simplicity_jax._src.llc.judging.result import ArrayFlags, LLCResult
 from simplicity_jax._src.llc.judging.status import Diagnostics
 from simplicity_jax._src.objective.leaves import named_leaves
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _CLASSES = {
     kind.__name__: kind for kind in (LLCResult, EDResult, Diagnostics, ArrayFlags, Calibration)
 }

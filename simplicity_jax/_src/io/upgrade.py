@@ -1,11 +1,10 @@
 """What older releases stored, in today's terms. No other module knows their formats."""
 
-import bisect
 import dataclasses
 import hashlib
+import itertools
 import pathlib
 import re
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from simplicity_jax._src.core.checks import is_float
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.io.folder import checksum, plain
 from simplicity_jax._src.io.identity import DIGEST, Identity, Record, differences, name_of
 from simplicity_jax._src.objective.data import Batch
@@ -25,6 +25,10 @@ Group = dict[str, Any]  # of chains that ran together: "step", "count" and "fini
 
 CLASS_NAMES = {"Census": "ArrayFlags"}
 _MODE_FROM = 4  # the first format version of checkpoints that hold a mode
+_COUPLED_FROM = 5  # and the first whose chains run beside a cold one
+_OLDER = "of an older release"
+_SIZES = "num_chains", "num_steps", "burn_in", "batch_size"
+_READINGS = {"looks": ("explored", "distance"), "step": ("noise_bias", "step_bias", "acceptance")}
 _FIRST_INSPECTIONS = "distance", "descent", "noise_bias", "step_bias", "acceptance"  # version 1's
 
 
@@ -34,9 +38,9 @@ _FIRST_INSPECTIONS = "distance", "descent", "noise_bias", "step_bias", "acceptan
 def result_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a result's class. What came after the file was written is NaN."""
     match kind.__name__:
-        case "Diagnostics" if "earlier" not in stored:
+        case "Diagnostics" if "drop_stderr" not in stored:
             return _diagnostics(kind, stored)
-        case "LLCResult" if "raw_llc" not in stored:
+        case "LLCResult" if "step_weights" not in stored:
             return _llc_result(stored)
         case "ArrayFlags":
             return {"forceless": np.zeros_like(stored["finite_gradient"])} | stored
@@ -49,23 +53,33 @@ def result_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
 def _diagnostics(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(kind)]
     unknown = np.full_like(stored["rhat"], np.nan)
-    earlier = {name: x for name, x in stored.items() if name not in names}
+    earlier = stored.get("earlier", {}) | {
+        name: x for name, x in stored.items() if name not in names
+    }
     return {name: stored.get(name, unknown) for name in names} | {"earlier": earlier}
 
 
 def _llc_result(stored: dict[str, Any]) -> dict[str, Any]:
-    """It was measured from w*."""
-    settings = stored["settings"].copy({"baseline": "start"})
+    """Its steps counted alike. Before version 4 it was measured from w*."""
+    settings, trace = stored["settings"], stored["trace"]
+    counts = (np.arange(trace.shape[-1]) >= settings["burn_in"]) & ~np.isnan(stored["per_chain"])[
+        ..., None
+    ]
+    stored = stored | {
+        "step_weights": (counts / (trace.shape[-1] - settings["burn_in"])).astype(trace.dtype)
+    }
+    if "raw_llc" in stored:
+        return stored
     relative = np.full(np.shape(stored["ok"]), bool(settings.get("relative")))
     added = {"raw_llc": stored["llc"], "relative": relative, "at_baseline": {}, "plan": {}}
-    return stored | added | {"settings": settings}
+    return stored | added | {"settings": settings.copy({"baseline": "start"})}
 
 
 # Which run a checkpoint belongs to
 
 
 def is_older(header: Header) -> bool:
-    return bool(header["format_version"] < _MODE_FROM)
+    return bool(header["format_version"] < _COUPLED_FROM)
 
 
 def checkpoint_header(header: Header) -> Header:
@@ -74,32 +88,25 @@ def checkpoint_header(header: Header) -> Header:
         return header
     if header["format_version"] == 1:
         header = _first_header(header)
-    record, corrected = header["identity"], header["control_variates"]
-    began_with = {
-        "localization": 1.0,
-        "num_steps": 4000,
-        "batch_size": record["batch_size"],
-        "control_variates": corrected,
-        "order of arrays": header.get("first_order"),
-    }
-    name, record = header.get("name") or name_of(record), record | {"control_variates": corrected}
-    return header | {"identity": record, "began_with": began_with, "name": name}
+    record = header["identity"]
+    began_with = header.get("began_with", {}) | {name: record[name] for name in _SIZES}
+    if header["format_version"] < _MODE_FROM:
+        began_with |= {"localization": 1.0, "order of arrays": header.get("first_order")}
+    name = header.get("name") or name_of(record)
+    return header | {"began_with": began_with, "name": name, "identity": record | {_OLDER: True}}
 
 
 def _first_header(header: Header) -> Header:
     """Version 1's, as version 2 would have written it."""
     record = header["identity"]
     if header["batches_read"] and record["devices or chains_at_once"] > 1:
-        warnings.warn(
+        warn(
             "This checkpoint's chains each saw only a part of the iterable of batches, which "
-            "can bias the estimate. Name a new checkpoint_dir to run them on all of it.",
-            RuntimeWarning,
-            stacklevel=7,
+            "can bias the estimate. Name a new checkpoint_dir to run them on all of it."
         )
     masks, *order = record["mask"]
     record = record | {"mask": [masks, *sorted(order)], "probes": [[header["first_loss"]]]}
-    moved = {"first_order": order, "control_variates": record["control_variates"]}
-    return header | moved | {"identity": record}
+    return header | {"first_order": order, "identity": record}
 
 
 def run_record(stored: Record, identity: Identity) -> Record:
@@ -108,16 +115,16 @@ def run_record(stored: Record, identity: Identity) -> Record:
     The older records knew memory-mapped data and iterables by one batch, and a function by its
     values alone.
     """
+    record = identity.record
+    if _OLDER in stored:  # its control variates were of another kind
+        stored = stored | {"control_variates": record["control_variates"]}
     if stored["key"].startswith(DIGEST):
         return stored
-    record = identity.record
     fitting = [name for name in identity.arrays if _fits(stored, identity, name)]
     # These two were stored after rounding to the weights' type.
     for name in ("nbeta", "localization"):
         fitting += [name] if np.float32(stored[name]) == np.float32(record[name]) else []
     fitting.append("baseline")  # either can take over the chains
-    if stored["batch_size"] == stored["n"]:  # control variates then do nothing
-        fitting.append("control_variates")
     found = stored | {name: record[name] for name in fitting}
     if differences(found, record) == ["data"] and (probes := _as_iterable(stored, identity)):
         found["data"] = record["data"]
@@ -148,115 +155,123 @@ def _as_iterable(stored: Record, identity: Identity) -> Any:
 # A checkpoint's chains
 
 
-class Today(NamedTuple):
-    """What today's run says of itself. The first three name the leaves of a tree."""
+class OlderRun(NamedTuple):
+    """All that is kept of it. Arrays lead with the chains, and are NaN where it has nothing."""
 
-    walker: list[str]
-    observables: list[str]
-    tuned: list[str]
-    look_steps: list[int]
-    inspection_steps: list[int]
-    dimension: float
-    drop: float  # by how much w*, which the old trace was measured from, lies above the baseline
-
-
-def stiffness(arrays: Arrays | list[np.ndarray]) -> Arrays:
-    """The stored low-rank mass, to which a chain's step is tuned, under today's names."""
-    if isinstance(arrays, list) or not (old := _under("reference.stiffness.", arrays)):
-        return {}
-    found = {"['curvatures']": old["curvatures"], "['rest']": old["rest"]}
-    found["['used']"] = np.asarray(old["curvatures"].any())
-    for name, x in _under("directions", old).items():
-        found[f"['directions']{name}"] = np.moveaxis(x, -1, 0)
-    return {f"target['stiffness']{name}": x for name, x in found.items()}
+    reached: np.ndarray  # each chain's step
+    kept_steps: range
+    positions: Arrays
+    log: Arrays  # by the fields of today's
+    draws: Arrays  # by path
+    drop: float | None  # from w* to the mode; None if the trace is measured from w*
+    setting: tuple[Any, bool, Arrays | None]  # gamma, whether it is relative, and its units
+    has_plain_sizes: bool  # whether those were each array's root mean square, however small
 
 
-def chains(
-    header: Header, arrays: Arrays | list[np.ndarray], today: Today
-) -> tuple[list[Group], Arrays]:
-    """The groups of chains, with their walkers and their record under today's names."""
-    groups, identity = header.get("groups", []), header["identity"]
+def older_run(
+    header: Header, arrays: Any, origin: Arrays, dimension: float, observables: list[str]
+) -> OlderRun:
+    """`observables` names the leaves of today's."""
+    identity, groups = header["identity"], header.get("groups", [])
     if isinstance(arrays, list):
-        groups, arrays = _name_first_arrays(header, arrays, today)
-    found: Arrays = {}
-    first_chain = 0
-    for i, group in enumerate(groups):
-        own = {name: x[: group["count"]] for name, x in _under(f"chains{i}.", arrays).items()}
-        record = _under("record.", own)
-        found |= {f"round{i}{name}": x for name, x in _under("walkers", own).items()}
-        found[f"round{i}.spent"] = record["evaluations"].astype(np.int32)
-        logs = _trace(record, today.drop, identity["nbeta"]) | _inspections(record, group, today)
-        logs |= {f"['observables']{name}": x for name, x in _under("observables", record).items()}
-        logs |= _tuned(record) if group["finished"] else {}
-        for name, x in logs.items():
-            blank = _blank((identity["num_chains"], *x.shape[1:]), x)
-            found.setdefault(f"record{name}", blank)[first_chain : first_chain + len(x)] = x
-        first_chain += group["count"]
-    return groups, found
+        groups, arrays = _name_first_arrays(header, arrays, sorted(origin), observables)
+    has_mode, size = header["format_version"] >= _MODE_FROM, identity["num_chains"]
 
+    def of_chains(prefix: str) -> Arrays:
+        """Of each group's arrays under the prefix, in which {} stands for its number."""
+        found, first = dict[str, Any](), 0
+        for i, group in enumerate(groups):
+            for name, x in _under(prefix.format(i), arrays).items():
+                found.setdefault(name, _blank((size, *x.shape[1:]), x))
+                found[name][first : first + group["count"]] = x[: group["count"]]
+            first += group["count"]
+        return found
 
-def _trace(record: Arrays, drop: float, nbeta: float) -> Arrays:
-    excess = record["trace"] + drop
-    baseline = np.broadcast_to(record["baseline"][:, None] - drop / nbeta, excess.shape)
-    return {"['trace']['excess']": excess, "['trace']['baseline']": baseline}
-
-
-def _tuned(record: Arrays) -> Arrays:
-    spent = {"['gradient_evaluations']": record["evaluations"].astype(np.int32)}
-    return {f"['tuned']{name}": x[:, None] for name, x in (_under("tuned", record) | spent).items()}
-
-
-def _inspections(record: Arrays, group: Group, today: Today) -> Arrays:
-    """They were made at other steps. The latest fill the slots that today's run would have."""
-    old = _under("inspections.", record)
-    made = int((old["distance"] != 0).any(0).sum())
-    unknown = np.full_like(old["distance"], np.nan)
-    logs = {
-        "looks": {
-            "distance": old["distance"],
-            "explored": old.get("virial", unknown) / today.dimension,
-            "blur": old.get("blur", unknown),
-            "cooling": np.zeros_like(unknown),
-            "correction": np.zeros_like(unknown),
-        },
-        "anchor": {
-            "descent": unknown if today.drop else old["descent"],  # it was of the slope at w*
-            "rounding": old.get("rounding", unknown),
-        },
-        "step": {name: old[name] for name in ("noise_bias", "step_bias", "acceptance")},
+    reached = np.int32([group["step"] for group in groups for _ in range(group["count"])])
+    reached = np.pad(reached, (0, size - len(reached)))
+    is_over = len(groups) and reached.min() and all(group["finished"] for group in groups)
+    stop = int(reached.max()) if is_over else identity["num_steps"]
+    kept = range(identity["burn_in"] if identity["burn_in"] < stop else stop // 2, stop)
+    if has_mode:
+        moved, draws = of_chains("round{}.position"), _under("record['observables']", arrays)
+        trace = arrays.get("record['trace']['excess']", np.zeros((size, 0)))
+        looks = {
+            name: arrays[place]
+            for log, names in _READINGS.items()
+            for name in names
+            if (place := f"record[{log!r}][{name!r}]") in arrays
+        }
+        units = {
+            name: x
+            for name in origin
+            if (x := arrays.get(f"target['units'][{name!r}]")) is not None
+        }
+        gamma, relative = arrays["target['localization']"], arrays["target['relative']"]
+    else:
+        moved, record = of_chains("chains{}.walkers.position"), of_chains("chains{}.record.")
+        trace, draws, looks = (
+            record["trace"],
+            _under("observables", record),
+            _under("inspections.", record),
+        )
+        if "virial" in looks:
+            looks["explored"] = looks["virial"] / dimension
+        units, gamma, relative = {}, identity["localization"], identity.get("relative")
+    positions = {
+        name: moved.get(f"[{name!r}]", _blank((size, *w.shape), w)) for name, w in origin.items()
     }
-    found = {}
-    for log, readings in logs.items():
-        steps = today.look_steps if log == "looks" else today.inspection_steps
-        due = bisect.bisect_right(steps, group["step"])
-        count = min(made, due)
-        for name, x in readings.items():
-            slots = found[f"[{log!r}][{name!r}]"] = _blank((len(x), len(steps)), x)
-            slots[:, due - count : due] = x[:, made - count : made]
-    return found
+    drop = float(arrays["survey.drop"]) if has_mode and identity["baseline"] == "mode" else None
+    log = _log(trace, looks, reached, kept)
+    setting = gamma, bool(relative), units or None
+    return OlderRun(reached, kept, positions, log, draws, drop, setting, not has_mode)
+
+
+def _log(trace: np.ndarray, looks: Arrays, reached: np.ndarray, kept: range) -> Arrays:
+    """The readings were taken at even intervals after burn-in."""
+    is_made = np.arange(trace.shape[1]) < reached[:, None]
+    log = {"gap": np.where(is_made, trace, np.nan), "weight": np.where(is_made, 1.0, np.nan)}
+    for name in itertools.chain(*_READINGS.values()):
+        if name in looks and trace.size:
+            count = looks[name].shape[1]
+            if kept.stop < trace.shape[1]:  # it ended early, and the later slots are blank
+                count = max(int(np.nan_to_num(looks[name]).any(0).sum()), 1)
+            log[name] = _blank(trace.shape, trace)
+            steps = kept.start + len(kept) * np.arange(1, count + 1) // count - 1
+            log[name][:, steps] = np.where(is_made[:, steps], looks[name][:, :count], np.nan)
+    return log
 
 
 def _name_first_arrays(
-    header: Header, arrays: list[np.ndarray], today: Today
+    header: Header, arrays: list[np.ndarray], weights: list[str], observables: list[str]
 ) -> tuple[list[Group], Arrays]:
-    """Version 1 is one list: the records of the finished rounds, and then all of the last round."""
+    """Version 1 is one list.
+
+    Each finished round has its record and its tuned values. The last round has its chains' numbers,
+    their positions and states, and its record.
+    """
     record = ["trace", "baseline", *(f"inspections.{name}" for name in _FIRST_INSPECTIONS)]
-    record += [*(f"observables{name}" for name in today.observables), "evaluations"]
-    tuned = [f"tuned{name}" for name in today.tuned if name != "['gradient_evaluations']"]
-    walker = [f"walkers{name}" for name in today.walker if name != ".spent"]
-    last, identity = header["rounds"], header["identity"]
-    names = [f"chains{i}.record.{name}" for i in range(last) for name in record + tuned]
-    names += [f"chains{last}.{name}" for name in ("index", *walker)]
-    names += [f"chains{last}.record.{name}" for name in record]
-    named = dict(zip(names, arrays, strict=True))
+    record += [*(f"observables{name}" for name in observables), "evaluations"]
+    last, identity, width = header["rounds"], header["identity"], len(arrays[0])
+    numbers = last * width + np.arange(width)
+    place = next(
+        i for i, x in enumerate(arrays) if x.dtype.kind == "i" and np.array_equal(x, numbers)
+    )
+    named = {
+        f"chains{last}.walkers.position[{x!r}]": arrays[place + 1 + i]
+        for i, x in enumerate(weights)
+    }
+    for i, start in enumerate(
+        [*(i * place // last for i in range(last)), len(arrays) - len(record)]
+    ):
+        named |= {f"chains{i}.record.{name}": arrays[start + j] for j, name in enumerate(record)}
 
     running, num_steps = _under(f"chains{last}.", named), identity["num_steps"]
     # The header counts segments, whose lengths it does not give. The trace is zero past the step.
     step = 1 + int(np.flatnonzero(running["record.trace"].any(0)).max(initial=-1))
     if running["record.inspections.distance"][:, -1].any():
         step = num_steps
-    finished = {"step": num_steps, "count": len(running["index"]), "finished": True}
-    count = int((running["index"] < identity["num_chains"]).sum())
+    finished = {"step": num_steps, "count": width, "finished": True}
+    count = int((numbers < identity["num_chains"]).sum())
     return [*[finished] * last, {"step": step, "count": count, "finished": False}], named
 
 
@@ -269,6 +284,13 @@ def _blank(shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
 
 
 # The names of stored work
+
+
+def study_record(record: Record) -> Record:
+    """That of a study's cell or calibration, with the defaults that release 0.3.0 filled in."""
+    return record | {
+        name: record[name] or x for name, x in (("num_chains", 4), ("num_steps", 4000))
+    }
 
 
 def store_run(run: str, probes: PyTree) -> str:

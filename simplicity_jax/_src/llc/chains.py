@@ -1,173 +1,247 @@
-"""What happens to one chain: it starts, steps, adapts and is observed."""
+"""The default sampler: hot chains beside one cold chain, on the same batches.
 
-from collections.abc import Mapping, Sequence
+Row 0 gets no thermal noise, so it falls to the mode while the other rows spread out. All rows take
+the same batch and the same step, so most of a batch's noise cancels in the gap between a hot row's
+loss and the cold row's. The mean gap is the LLC.
+"""
+
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from flax import struct
-from jaxtyping import PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from simplicity_jax._src.core.checks import Scalar
-from simplicity_jax._src.core.control import Static, like, when
-from simplicity_jax._src.core.keys import KeyWords
-from simplicity_jax._src.llc.gradients import ADAPT, START, STEP, pair
-from simplicity_jax._src.llc.stages import Ask, Stage, Turn
-from simplicity_jax._src.llc.target import Answer, Target
+from simplicity_jax._src.llc import mass
+from simplicity_jax._src.llc.layout import Layout
+from simplicity_jax._src.llc.matrices import Stacks
+from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, step_key, take_steps
+from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
-from simplicity_jax._src.objective.packing import PACKED
-from simplicity_jax._src.samplers.base import Sampler
+from simplicity_jax._src.samplers.noise import byte_noise
 
-_RELEASED_AT = 0.35  # share of burn-in
-READS = "target", "team", "walkers"
-
-
-class Team(struct.PyTreeNode):
-    """What chains of one kind share."""
-
-    key: KeyWords
-    sampler: Sampler
-    observables: dict[str, jax.tree_util.Partial]
-    lengths: Static | None  # burn_in and num_steps, for a sampler that needs them as integers
-    # JAX 0.10 takes two dataclasses of one shape for equal, and can run one's program on the other.
-    sampler_type: type = struct.field(pytree_node=False)
+_FIRST_STEP = 1e-7  # it doubles while the force allows
+_WARM_HEAT = 0.3  # early in burn-in, as a share of the LLC
 
 
-class Walker(NamedTuple):
-    position: Weights | Any
-    state: PyTree
-    spent: Scalar  # gradients that the sampler took for itself
+class Chains(NamedTuple):
+    """One group. Offsets from w* and forces are whitened, so that every mass is 1."""
+
+    group: Int[Array, ""]
+    offset: Stacks
+    momentum: Stacks
+    force: Stacks
+    change: Stacks  # of the force, in the last step
+    mode: Stacks  # the cold row's mean offset since the last refit
+    masses: list[mass.Mass]
+    age: Scalar  # steps since the last refit
+    step: Scalar  # h
+    friction: Scalar  # per step
+    noise: Float[Array, " 2"]  # in the cold row's force, and in the hot rows' beyond it
+    level: Scalar  # a running LLC
+    restarts: Float[Array, " chain"]
+    finite_gradient: Bool[Array, " array"]  # at the start
+    felt: Bool[Array, " array"]  # whether an array has ever had a gradient
 
 
-class LocalView:
-    """The `Local` that samplers get: arrays, from the gradients that the loop has taken."""
-
-    def __init__(self, turn: Turn, target: Target, team: Team, position: Weights) -> None:
-        cue, objective, (here, *others) = turn.cue, target.objective, turn.answers
-        self._turn, self._target, self.spent = turn, target, 0
-        self.step, self.temperature = cue.step, jnp.asarray(cue.temperature, target.nbeta.dtype)
-        self.burn_in, self.num_steps = (
-            team.lengths.value if team.lengths else (cue.burn_in, cue.num_steps)
-        )
-        self.nbeta, self.localization = target.nbeta, target.localization
-        self.origin, self.mode, self.stiffness = target.origin, target.anchor, target.stiffness
-        self.dimension, self.resolution = objective.model.dimension, objective.resolution
-        self.parts: Mapping[str, Sequence[int]] = {PACKED: objective.packing.sizes}
-        self.inner = target.inner
-        self._grip = None if team.sampler.release == 1 else self._extra_localization()
-        self.excess, self.loss_gradient = here.excess, here.gradient
-        self.gradient = self._force(position, here)
-        self.batch_change: Any = self._change(others[-1]) if others else None
-        self.probe_change: Any = None
-
-    def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
-        if batch not in ((0, 1) if self._turn.is_between_steps else (0,)):
-            raise ValueError("batch must be 0 in a sampler's init and step, and 0 or 1 in adapt.")
-        target, examples = (
-            self._target,
-            self._turn.draw.second_batch if batch else self._turn.draw.batch,
-        )
-        answer = Answer(*target.objective.gradient(position, examples))
-        corrected = target.slope is not None and target.corrected.is_on
-        self.spent += 1 + corrected
-
-        def correct() -> Weights:
-            there = Answer(*target.objective.gradient(target.anchor, examples))
-            moved = position, answer.gradient, there
-            return pair((target, None), answer.losses, examples, moved)[2]  # type: ignore[no-any-return]
-
-        answer = answer._replace(gradient=when(corrected, correct, lambda: answer.gradient))
-        return self._force(position, answer)
-
-    def offset(self, position: Weights, start: Weights) -> Weights:
-        return optax.tree.sub(position, start)
-
-    def potential(self, position: Weights) -> Scalar:
-        losses = self._target.objective.losses(position, self._turn.draw.batch)
-        prior = optax.tree.norm(self.offset(position, self.origin), squared=True)
-        rise = (losses - self._turn.answers[0].baseline).mean()
-        return self.nbeta * rise + self.localization / 2 * prior
-
-    def with_probe(self, move: Weights) -> "LocalView":
-        hold = self.localization + (0 if self._grip is None else self._grip)
-        pull = self._change(self._turn.answers[1])
-        self.probe_change = optax.tree.add_scale(pull, hold, self._target.masked(move))
-        return self
-
-    def _change(self, answer: Answer) -> Weights:
-        return optax.tree.scale(self.nbeta, optax.tree.sub(answer.gradient, self.loss_gradient))
-
-    def _force(self, position: Weights, answer: Answer) -> Weights:
-        gradient = self._target.with_prior(position, answer.gradient)
-        if self._grip is None:
-            return gradient
-        # Were it the offset that samplers take too, XLA would keep a copy of it for them.
-        return optax.tree.add_scale(gradient, -self._grip, self.offset(self.mode, position))
-
-    def _extra_localization(self) -> Scalar:
-        """A chain comes down a ladder of gamma, from `release` times the true one."""
-        steps = _RELEASED_AT * self.burn_in
-        left = jnp.maximum(steps - self.step, 0) / jnp.maximum(steps, 1)
-        return (self.localization * (self._turn.cue.release**left - 1)).astype(self.nbeta.dtype)
-
-
-def _start(turn: Turn, target: Target, team: Team) -> tuple[Walker, None]:
-    local = LocalView(turn, target, team, target.anchor)
-    # Python numbers in a state would change type after one step, and compile everything twice.
-    state = jax.tree.map(
-        lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,
-        team.sampler.init(turn.key, target.anchor, local),
+def start(
+    layout: Layout, target: Target, controls: Controls, group: Array, rows: Any, fed: Any
+) -> Chains:
+    """At w*, or at the positions `rows`."""
+    objective, stacks, zero = target.objective, layout.matrices.stacks, 0 * target.nbeta
+    masses = [mass.new_mass(stack, _lightest(target)) for stack in stacks]
+    offset = zeros = [jnp.zeros((1 + layout.chains, *x.shape), zero.dtype) for x in stacks]
+    if rows is not None:
+        moved = jax.tree.map(jnp.subtract, rows, objective.origin)
+        offset = jax.vmap(lambda w: layout.matrices.stack(objective.packing.unpack(w)))(moved)
+        offset = [x / m.scale for x, m in zip(offset, masses, strict=True)]
+    flags = jnp.zeros(len(objective.moving), bool)
+    return Chains(
+        group,
+        offset,
+        *[zeros] * 3,
+        mode=[x[0] for x in offset],
+        masses=masses,
+        age=zero,
+        step=zero + _FIRST_STEP,
+        friction=zero + 1,
+        noise=zero + jnp.zeros(2, zero.dtype),
+        level=zero,
+        restarts=jnp.zeros(layout.chains, zero.dtype),
+        finite_gradient=~flags,
+        felt=flags,
     )
-    return Walker(target.anchor, state, jnp.asarray(local.spent, jnp.int32)), None
 
 
-def _step(turn: Turn, target: Target, team: Team, walker: Walker) -> tuple[Walker, PyTree]:
-    local, (here,) = LocalView(turn, target, team, walker.position), turn.answers
-    position, state = team.sampler.step(turn.key, walker.position, walker.state, local)
-    moved = Walker(target.masked(position, target.origin), state, walker.spent + local.spent)
-    baseline = here.baseline.mean().astype(target.nbeta.dtype)
-    return like(walker, moved), {"excess": here.excess, "baseline": baseline}
+def block(
+    layout: Layout, target: Target, controls: Controls, chains: Chains, fed: Batch | None
+) -> tuple[Chains, Rows]:
+    target = target.replace(objective=target.objective.unpacked())
+    advance = functools.partial(_advance, layout, target, controls)
+    return take_steps(advance, target, controls, chains, fed, layout.chains)
 
 
-def _probe(turn: Turn, target: Target, team: Team, walker: Walker) -> Weights:
-    local = LocalView(turn, target, team, walker.position)
-    offset = team.sampler.probe(walker.position, walker.state, local)
-    return like(walker.position, optax.tree.add(walker.position, offset))
+def _advance(
+    layout: Layout,
+    target: Target,
+    controls: Controls,
+    chains: Chains,
+    batches: tuple[Batch, Batch],
+    key: PRNGKeyArray,
+    step: Array,
+) -> tuple[Chains, Log]:
+    """One step of BAOAB (Leimkuhler and Matthews, 2013)."""
+    objective, gamma, masses = target.objective, target.localization, chains.masses
+    offsets = _in_weights(layout, target, masses, chains.offset)
+    points = _add(layout, target, offsets)
+    losses, slopes = layout.each_row(lambda w: objective.gradient(w, batches[0]), points)
+    gradients = [target.nbeta * g for g in jax.vmap(layout.matrices.stack)(slopes)]
+    gap = target.nbeta * (losses[1:] - losses[0]).mean(1)
+    dimension = objective.model.dimension
+    virial = _by_row(lambda d, g: _gap(d) * _gap(g + gamma * d), offsets, gradients)
+    squares = _by_row(jnp.square, offsets)
+
+    turned = [mass.rotate(m.bases, g) for m, g in zip(masses, gradients, strict=True)]
+    force = [
+        m.scale * (g + gamma * m.scale * x)
+        for m, g, x in zip(masses, turned, chains.offset, strict=True)
+    ]
+    # A row that has blown up starts again from w*. At equilibrium no gap is near this bound.
+    is_sane = jnp.append(True, gap < 1e4 * (dimension + 10)) & jnp.isfinite(losses).all(1)
+    is_sane &= jnp.isfinite(_by_row(jnp.square, force))
+    is_sound = is_sane.all()
+    level = jnp.clip(0.9 * chains.level + 0.1 * gap.mean(), 0, dimension / 2)
+    chains = chains._replace(level=jnp.where(is_sound, level, 0))
+    change = jax.tree.map(lambda f, old: (chains.age > 0) * (f - old), force, chains.force)
+    h, friction, noise = _control(target, controls, chains, change, is_sound)
+
+    retention, draws = jnp.exp(-friction), byte_noise(key, [x[1:] for x in force])
+    kicked = jax.tree.map(lambda p, f: p - (chains.step + h) / 2 * f, chains.momentum, force)
+    momentum = jax.tree.map(
+        lambda p, z: retention * p + jnp.sqrt(1 - retention**2) * _with_cold(z), kicked, draws
+    )
+    offset = jax.tree.map(lambda x, p, q: x + h / 2 * (p + q), chains.offset, kicked, momentum)
+    rows = jax.tree.map(
+        lambda x: jnp.where(is_sane[:, None, None, None], x, 0), (offset, momentum, force, change)
+    )
+
+    def learn() -> tuple[Any, ...]:
+        sizes = objective.sums(jax.tree.map(abs, slopes))
+        seen = [jnp.where(is_sound, _gap(g), 0) for g in turned]
+        finite = chains.finite_gradient & (jnp.isfinite(sizes) | (step > 0))
+        return list(map(mass.learn, masses, seen)), finite, chains.felt | (sizes != 0)
+
+    known = masses, chains.finite_gradient, chains.felt
+    masses, *flags = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
+    rate = 2 / (chains.age + 2)  # so that the mean forgets its first steps
+    mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, rows[0])
+    tuning = chains.age + 1, h, friction, noise, chains.level, chains.restarts + ~is_sane[1:]
+    # The batches' heat raises the gap by between none and all of itself. Take the middle.
+    heat = 0 if objective.data.whole else chains.step**2 * chains.noise[1] / (4 * chains.friction)
+    gap /= 1 + heat / (2 * jnp.maximum(chains.level, 0.5))
+    log = Log(
+        gap=jnp.where(is_sane[1:] & is_sane[0], gap, jnp.inf),
+        weight=chains.step,  # not h, which has seen this batch
+        explored=virial / dimension,
+        distance=jnp.sqrt(squares[1:]),
+        memory=1 / chains.friction + chains.friction / chains.step**2,
+        mode_pull=gamma / 2 * squares[0],
+        noise_bias=heat / 2,
+        step_bias=0.0,
+        descent=0.0,
+    )
+    return Chains(chains.group, *rows, mode, masses, *tuning, *flags), log
 
 
-def _adapt(turn: Turn, target: Target, team: Team, walker: Walker) -> tuple[Walker, None]:
-    local = LocalView(turn._replace(is_between_steps=True), target, team, walker.position)
-    if team.sampler.probes:
-        local = local.with_probe(team.sampler.probe(walker.position, walker.state, local))
-    state = team.sampler.adapt(turn.key, walker.position, walker.state, local)
-    return like(walker, Walker(walker.position, state, walker.spent + local.spent)), None
+def _control(
+    target: Target, controls: Controls, chains: Chains, change: Stacks, is_sound: Array
+) -> tuple[Scalar, Scalar, Float[Array, " 2"]]:
+    """The longest step whose heat is allowed, with its friction, and the force's noise.
+
+    A noise of variance N adds the energy h^2 N / (4 friction). The force's second difference
+    measures N, and so counts a curvature that the step cannot follow as noise too.
+    """
+    sampler: Any = target.sampler
+    jerk = jax.tree.map(jnp.subtract, change, chains.change)
+    cold = _by_row(lambda u: u[:1] ** 2, jerk)[0]
+    now = jnp.stack([cold, _by_row(lambda u: _gap(u) ** 2, jerk).mean()]) / 6
+    noise = jnp.where(is_sound, jnp.maximum(0.8 * chains.noise + 0.2 * now, now / 4), chains.noise)
+
+    hot = 2 * sampler.heat * (_WARM_HEAT / (2 * sampler.heat)) ** controls.warmth
+    cold = jnp.where(target.observes, 2 * sampler.heat, _WARM_HEAT) ** (1 - controls.warmth)
+    allowed = 4 * jnp.stack([cold, hot]) * jnp.maximum(chains.level, 0.5)
+    mobility = (allowed / (noise + 1e-30)).min()  # h^2 / friction
+    longest = jnp.minimum(jnp.where(is_sound, 2, 1 / 4) * chains.step, sampler.step_size**0.5)
+    # Critical damping of a typical direction, whose frequency is one over its spread.
+    size = sum(x[0].size for x in chains.offset)
+    spread = jnp.sqrt(jnp.maximum(_by_row(lambda x: _gap(x) ** 2, chains.offset).mean() / size, 1))
+    friction = jnp.fmax(jnp.minimum(mobility / spread, longest) / spread, controls.least_friction)
+    return jnp.minimum(jnp.sqrt(friction * mobility), longest), friction, noise
 
 
-def _observe(turn: Turn, target: Target, team: Team, walker: Walker) -> tuple[None, PyTree]:
-    observe = target.objective.observe
-    return None, {name: observe(fn, walker.position) for name, fn in team.observables.items()}
+def refit(layout: Layout, target: Target, controls: Controls, chains: Chains) -> Chains:
+    with jax.default_matmul_precision("highest"):
+        fit = functools.partial(mass.refit, lightest=_lightest(target))
+        masses, offset = map(list, zip(*map(fit, chains.masses, chains.offset), strict=True))
+    key = step_key(target, ~chains.group, controls.step)
+    return chains._replace(
+        offset=offset,
+        momentum=[_with_cold(z) for z in byte_noise(key, [x[1:] for x in offset])],
+        mode=[x[0] for x in offset],
+        masses=masses,
+        age=0 * chains.age,
+        step=chains.step / 4,
+        noise=0 * chains.noise,
+        change=jax.tree.map(jnp.zeros_like, chains.change),
+    )
 
 
-def _report(turn: Turn, target: Target, team: Team, walker: Walker) -> tuple[None, PyTree]:
-    report = {name: jnp.asarray(x) for name, x in team.sampler.report(walker.state).items()}
-    spent = walker.spent + report.pop("gradient_evaluations", 0)
-    return None, report | {"gradient_evaluations": spent}
+def positions(layout: Layout, target: Target, chains: Chains) -> tuple[Weights, Weights]:
+    """The mode, and the rows."""
+    objective = target.objective
+    target = target.replace(objective=objective.unpacked())
+    both = [jnp.concatenate([m[None], x]) for m, x in zip(chains.mode, chains.offset, strict=True)]
+    with jax.default_matmul_precision("highest"):
+        points = _add(layout, target, _in_weights(layout, target, chains.masses, both))
+    points = jax.vmap(objective.packing.pack)(points)
+    return jax.tree.map(lambda x: x[0], points), jax.tree.map(lambda x: x[1:], points)
 
 
-def of_chains(then: Any, *asks: Ask, **options: Any) -> Stage:
-    return Stage(then, asks, READS, of_chains=True)._replace(**options)
+def report(layout: Layout, target: Target, chains: Chains) -> dict[str, Array]:
+    tuned = {"step_size": chains.step**2, "momentum": jnp.exp(-chains.friction)}
+    return {name: jnp.full(layout.chains, x) for name, x in tuned.items()} | {
+        "restarts": chains.restarts
+    }
 
 
-HERE, AGAIN = Ask(paired=True), Ask(second_batch=True, paired=True)
-ROUGHLY_HERE = HERE._replace(coarse=True)
-_REWRITES: Any = {"owns": "walkers", "frequent": True}
+def _in_weights(layout: Layout, target: Target, masses: list[mass.Mass], rows: Stacks) -> Stacks:
+    """Entries that a mask freezes wander freely in the chain, and never reach the weights."""
+    offsets = [mass.rotate(m.bases, m.scale * x, True) for m, x in zip(masses, rows, strict=True)]
+    model = target.objective.model
+    if not model.masks:
+        return offsets
+    moving = layout.matrices.stack(model.masked(jax.tree.map(jnp.ones_like, model.weights)))
+    return jax.tree.map(jnp.multiply, offsets, moving)  # type: ignore[no-any-return]
 
-BEGIN = of_chains(_start, Ask("anchor", paired=True), reads=READS[:2], owns="walkers", stream=START)
-MOVE = of_chains(_step, ROUGHLY_HERE, moves=True, stream=STEP, log="trace", **_REWRITES)
-RETUNE = of_chains(_adapt, HERE, stream=ADAPT, **_REWRITES)
-# The last ask is made with the most answers in memory, so it is one that needs no new position.
-PROBE_AND_RETUNE = RETUNE._replace(asks=(HERE, Ask(_probe, paired=True), AGAIN))
-OBSERVE = of_chains(_observe, log="observables")
-OBSERVE_ANCHOR = OBSERVE._replace(log="at_baseline")
-REPORT = of_chains(_report, log="tuned")
+
+def _add(layout: Layout, target: Target, offsets: Stacks) -> Weights:
+    moves = jax.vmap(layout.matrices.unstack)(offsets)
+    return jax.tree.map(jnp.add, target.objective.origin, moves)  # type: ignore[no-any-return]
+
+
+def _lightest(target: Target) -> Scalar:
+    """No direction of U is flatter than the localization."""
+    return jnp.where(target.localization > 0, target.localization, 1)
+
+
+def _gap(rows: Array) -> Array:
+    return rows[1:] - rows[0]
+
+
+def _with_cold(hot: Array) -> Array:
+    return jnp.pad(hot, [(1, 0)] + [(0, 0)] * 3)
+
+
+def _by_row(fn: Any, *stacks: Stacks) -> Float[Array, " row"]:
+    return sum(fn(*each).sum((1, 2, 3)) for each in zip(*stacks, strict=True))  # type: ignore[return-value]

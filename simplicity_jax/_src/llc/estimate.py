@@ -7,15 +7,21 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+import jax
+import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from simplicity_jax._src.core.devices import Devices, adopt_callers_mesh
-from simplicity_jax._src.llc.judging.regime import Regime
+from simplicity_jax._src.core.progress import Bar, progress_bar
+from simplicity_jax._src.core.reporting import warn
+from simplicity_jax._src.llc.drive import Progress, Sink
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.localization import Localization, with_held_setting
-from simplicity_jax._src.llc.outcome import run_from_host, run_in_program
-from simplicity_jax._src.llc.plan import make_plan
-from simplicity_jax._src.llc.resuming import open_checkpoint
+from simplicity_jax._src.llc.judging.summary import summarize
+from simplicity_jax._src.llc.localization import Localization, Relative
+from simplicity_jax._src.llc.plan import Plan, make_plan
+from simplicity_jax._src.llc.resuming import Checkpointer, open_checkpoint
+from simplicity_jax._src.llc.site import Site
+from simplicity_jax._src.llc.walk import choose
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.samplers.base import Sampler
 
@@ -34,7 +40,7 @@ def estimate_llc(
     nbeta: ArrayLike | None = None,
     baseline: Literal["mode", "start"] | None = None,
     sampler: Sampler | None = None,
-    num_chains: int = 4,
+    num_chains: int | None = None,
     num_steps: int | None = None,
     burn_in: int | None = None,
     tolerance: float | None = None,
@@ -49,7 +55,6 @@ def estimate_llc(
     matmul_precision: str | None = "auto",
     devices: Devices = None,
     chains_at_once: int | None = None,
-    driver: Literal["auto", "scan", "host"] = "auto",
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: float = 300.0,
     progress: bool = True,
@@ -75,31 +80,29 @@ def estimate_llc(
       nbeta: the inverse temperature times n. The default is n / log n.
       baseline: "mode", the default; or "start", which takes L(w*) for L(m), as published.
       sampler: from `samplers`. The default, `samplers.adaptive()`, tunes itself.
-      num_chains: independent chains.
-      num_steps: steps per chain, burn-in included. The default is 4,000. With no `burn_in`,
-        `tolerance` or `observables`, a direct call ends after 1,000 if it is then `ok`, with a
-        standard error within 1.5%.
-      burn_in: steps left out of the estimate. The default is half of them.
-      tolerance: stop once the trace has settled and the standard error is this share of the
+      num_chains: the default is two for the default sampler, and four where steps are cheap or
+        the sampler is another; and at least one for each device.
+      num_steps: steps per chain, burn-in included. Without it, the default sampler runs until
+        the standard error is 2%. With `observables` or another sampler the default is 4,000.
+      burn_in: steps left out of the estimate. By default it ends when the chains have settled,
+        or after half of a run of fixed length.
+      tolerance: stop once the chains have settled and the standard error is this share of the
         estimate, with `num_steps` as the ceiling. A run that ends above it is `IMPRECISE`.
-        Under `jit` every step is taken.
-      batch_size: examples per step. The default is 512, or down to 64 where an example is
-        costly; or all the data, if they are no more than four such batches.
+      batch_size: examples per step. The default grows with the data, from 64, and is all the
+        data where that is cheap.
       n: the number of training examples, where `data` does not show it.
       mask: which weights move: a pytree prefix of booleans or boolean arrays, a path pattern
         such as "Dense_0" or "*/kernel", an NNX filter, or a list of patterns and filters.
       observables: name to `fn(params)`, recorded after burn-in.
       thin: steps between draws of the observables. The default keeps at most 1,000 draws.
-      control_variates: subtract each batch's gradient error at the baseline. The chains then share
-        their batches, and that one more gradient per step. They are on where there is such an
-        error, except for a fixed sampler from "start".
+      control_variates: for a sampler other than the default: subtract each batch's gradient at
+        the mode. They are on unless `baseline` is "start".
       microbatches: accumulate each gradient over this many equal parts of the batch.
       compute_dtype: cast weights and data to this for `loss_fn`. Chains stay in float32.
       matmul_precision: for `jax.default_matmul_precision`; None keeps the caller's setting.
-        "auto" is "highest", but on an accelerator the steps take TF32 if a trial shows no harm.
+        "auto" is "highest", since the estimate multiplies rounding errors by nbeta.
       devices: a list of devices or a mesh to spread the chains over.
-      chains_at_once: chains vectorised per device; the others wait their turn.
-      driver: "scan" compiles loops of steps, and "host" calls the gradient step by step.
+      chains_at_once: gradients vectorised on a device; the others wait their turn.
       checkpoint_dir: a folder or a bucket to save the run in, and to resume it from.
       checkpoint_every: seconds between saves.
       progress: whether a direct call that takes over three seconds shows a progress bar.
@@ -116,24 +119,78 @@ def estimate_llc(
 
     Reference: Lau, Furman, Wang, Murfet and Wei, arXiv 2308.12108.
     """
-    options = with_held_setting(locals())
-    checkpointer, options = open_checkpoint(options)
+    checkpointer, options = open_checkpoint(dict(locals()))
     plan = make_plan(key, loss_fn, params, data, options)
-    if plan.traced:
-        return run_in_program(plan)
-    result = run_from_host(plan, checkpointer, getattr(observables, "sink", None), progress)
-    if not result.ok:
-        warnings.warn(f"{UNRELIABLE} {result.message}", RuntimeWarning, stacklevel=3)
-    elif result.regime.item() != Regime.LOCAL:  # type: ignore[union-attr]
-        warnings.warn(f"{MISLEADING} {result.message}", UserWarning, stacklevel=3)
+    with progress_bar("LLC", "steps", progress and not plan.traced) as bar:
+        result = measure(plan, checkpointer, getattr(observables, "sink", None), bar)
+    if not plan.traced:
+        warn_of(result)
     return result
+
+
+@np.errstate(all="ignore")  # of NaN, which the status reports
+def measure(plan: Plan, saved: Checkpointer | None, sink: Sink | None, bar: Bar) -> LLCResult:
+    def show(progress: Progress, total: int = 0) -> None:
+        bar.count(progress.clock.step, total)
+
+    if saved:
+        plan = saved.claim(plan, sink)
+        if finished := saved.finished(plan, sink):
+            return jax.device_put(summarize(plan, *finished))  # type: ignore[no-any-return]
+    elif sink:
+        sink.open(plan.schedule, plan.num_chains, None, ())
+    bar.begin("compiling and preparing")
+    site, on_block = Site(plan), None if plan.traced else show
+    setting, spent = (saved and saved.setting(site)) or choose(site, on_block)
+    run = site.run(plan, setting, sink)
+    if not (progress := saved and saved.restore(run)):
+        anchor = None
+        if plan.finds_mode and not plan.is_adaptive:
+            anchor, search = site.find_mode(setting, on_block)
+            spent += search
+        progress = saved.start(run, anchor) if saved else run.start(anchor)
+
+    def show_run(progress: Progress) -> None:
+        bar.begin("burn-in" if progress.clock.step < progress.clock.burn_in else "")
+        show(progress, 0 if plan.schedule.precision else plan.schedule.num_steps)
+
+    if saved:
+        progress = saved.play(run, progress, setting, spent, show_run)
+    else:
+        progress = run.play(progress, on_block and show_run)
+    facts = site.facts(run, setting, progress, spent)
+    if plan.traced:
+        return summarize(plan, progress, facts)
+    site.check(facts)
+    facts = saved.finish(plan, progress, facts) if saved else facts
+    return jax.device_put(summarize(plan, progress, facts))  # type: ignore[no-any-return]
+
+
+def warn_of(result: LLCResult, where: str = "") -> None:
+    if not result.ok:
+        warn(f"{UNRELIABLE} {where}{result.message}")
+    elif result.regime:
+        warn(f"{MISLEADING} {where}{result.message}", UserWarning)
+
+
+def shared_localization(
+    key: Any, loss_fn: LossFn, params: Any, data: Any, options: Mapping[str, Any]
+) -> Localization:
+    """The one in `options`; or else what the plain call on the whole model would choose."""
+    if (options := with_defaults(options))["localization"] is not None:
+        return options["localization"]  # type: ignore[no-any-return]
+    plan = make_plan(key, loss_fn, params, data, options)
+    gamma, relative, _ = choose(Site(plan))[0]
+    if plan.traced:
+        return Relative(gamma, relative)
+    return Relative(float(str(gamma))) if relative else float(str(gamma))
 
 
 def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     """All the options of `estimate_llc`, for an analysis that passes some on."""
     bound = inspect.signature(estimate_llc).bind(None, None, None, None, **options)
     bound.apply_defaults()
-    return with_held_setting(bound.arguments)
+    return dict(bound.arguments)
 
 
 @contextlib.contextmanager

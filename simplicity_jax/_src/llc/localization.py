@@ -1,9 +1,6 @@
 """gamma, as one number for every weight or in units of each array's size."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flax import struct
@@ -46,33 +43,3 @@ def read_localization(localization: Any) -> tuple[Any, Any]:
     if not isinstance(localization, Relative):
         return localization, False
     return localization.strength, True if localization.applies is None else localization.applies
-
-
-class _Hold(NamedTuple):
-    setting: Mapping[str, Any]
-    choices: list[bool]  # an entry for each call that chose its own gamma all the same
-
-
-_HELD: contextvars.ContextVar[_Hold | None] = contextvars.ContextVar("held setting", default=None)
-
-
-@contextlib.contextmanager
-def holding(setting: Mapping[str, Any]) -> Iterator[list[bool]]:
-    """Inside, a call that leaves these options to the library gets the values given here.
-
-    The list that it gives is no longer empty once a call has been left to choose its gamma.
-    """
-    token = _HELD.set(hold := _Hold(setting, []))
-    try:
-        yield hold.choices
-    finally:
-        _HELD.reset(token)
-
-
-def with_held_setting(options: Mapping[str, Any]) -> dict[str, Any]:
-    if (hold := _HELD.get()) is None:
-        return dict(options)
-    found = {**options, **{name: x for name, x in hold.setting.items() if options[name] is None}}
-    if found["localization"] is None:
-        hold.choices.append(True)
-    return found

@@ -1,6 +1,7 @@
-"""Every choice of a run, made once, and the tape that follows from them."""
+"""The arguments of `estimate_llc`, read and checked, with every choice that needs no gradient."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,235 +10,226 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from simplicity_jax._src.core.checks import check_choice, check_count, check_positive
-from simplicity_jax._src.core.control import Static, Switch, is_traced, vary_like
-from simplicity_jax._src.core.keys import check_key, derive_keys
-from simplicity_jax._src.llc import arguments
-from simplicity_jax._src.llc.chains import REPORT, Team
-from simplicity_jax._src.llc.layout import Layout, choose_layout
+from simplicity_jax._src.core.backend import memory_for, vectorises
+from simplicity_jax._src.core.checks import (
+    check_callable,
+    check_choice,
+    check_count,
+    check_positive,
+    check_size,
+)
+from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.devices import Placement, spec_of
+from simplicity_jax._src.core.keys import KeyWords, check_key, derive_keys
+from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.localization import read_localization
-from simplicity_jax._src.llc.preparation import ladder, mode, scouts, sizes
-from simplicity_jax._src.llc.preparation.passes import Pass, plan_pass
-from simplicity_jax._src.llc.preparation.precision import try_tensor_cores
-from simplicity_jax._src.llc.preparation.prior import ADD_PAIR
-from simplicity_jax._src.llc.preparation.stiffness import find_stiffness
-from simplicity_jax._src.llc.preparation.survey import ADD_FALL, EXAMINE_ARRAY, GLANCE, new_survey
-from simplicity_jax._src.llc.schedule import Schedule
-from simplicity_jax._src.llc.stages import Cue, State, Tape, repeat, section
-from simplicity_jax._src.llc.target import Target
-from simplicity_jax._src.objective.data import Batch, Feed, fill, open_data
-from simplicity_jax._src.objective.objective import Objective
+from simplicity_jax._src.llc.matrices import as_matrices
+from simplicity_jax._src.llc.schedule import ORDINARY_STEPS, Schedule, read_schedule
+from simplicity_jax._src.objective.cost import Cost
+from simplicity_jax._src.objective.data import Batch, Data, Feed, fill, open_data
+from simplicity_jax._src.objective.masks import select_weights
+from simplicity_jax._src.objective.objective import Arithmetic, Objective, build_objective
 from simplicity_jax._src.objective.weighing import weigh
+from simplicity_jax._src.samplers.adaptive import Adaptive, adaptive
+from simplicity_jax._src.samplers.base import Sampler
 
-_MOST_BATCHES, _EXAMPLES_FOR_FALL, _STEPS_PER_BATCH = 8, 2048, 400  # on which L(0) is taken
-_STEPS_PER_PAIR = 32  # of draws from the localization
+_MOST_IDLE = 2**22  # frozen weights that a chain carries, to spare another compilation
+_FEWEST_EXAMPLES, _NBETA_PER_EXAMPLE = 64, 16  # of a default batch
+_CHEAP = 2**20  # operations in a forward pass, below which a step's fixed costs matter more
+_MOST_VALUES = 2**28  # that a default batch keeps for its gradient
+_COPIES_PER_ROW = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     objective: Objective
     feed: Feed
-    first_batch: Batch
-    team: Team
-    layout: Layout
+    key: KeyWords
+    batch_key: KeyWords  # of the batch by which a checkpoint knows its loss
+    sampler: Sampler
+    observables: dict[str, jax.tree_util.Partial]
     schedule: Schedule
-    passes: Pass
+    layout: Layout
     num_chains: int
+    num_losses: int  # that a batch gives
+    work: float  # of a forward pass, for each example
     nbeta: Any
     localization: Any  # its strength; None to choose one
     relative: Any  # False, True, or a traced choice
     baseline: str
-    control_variates: bool | None  # None: where batches differ
-    may_correct: bool
-    tries_tensor_cores: bool
+    corrected: bool  # whether a fixed sampler takes control variates
+    tolerance: float | None
     traced: bool
-    matters_from: float = sizes.MATTERS_FROM
+
+    @property
+    def is_adaptive(self) -> bool:
+        return isinstance(self.sampler, Adaptive)
+
+    @property
+    def finds_mode(self) -> bool:
+        return self.is_adaptive or self.corrected or self.baseline == "mode"
+
+    @property
+    def numbers(self) -> dict[str, Any]:
+        """The sampler's scalar fields that may be traced."""
+        leaves = jax.tree.leaves_with_path(self.sampler)
+        return {path[0].name: x for path, x in leaves if len(path) == 1 and np.ndim(x) == 0}
 
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that are never traced, which a result keeps as plain values."""
-        objective, schedule, sampler = self.objective, self.schedule, self.team.sampler
-        arithmetic, numbers = objective.arithmetic, arguments.numbers(sampler)
+        data, arithmetic = self.objective.data, self.objective.arithmetic
+        fields = {name: x for name, x in vars(self.sampler).items() if name not in self.numbers}
         return {
-            "sampler": type(sampler).__name__,
+            "sampler": type(self.sampler).__name__,
             "baseline": self.baseline,
-            "n": objective.data.n,
-            "batch_size": objective.data.batch_size,
+            "n": data.n,
+            "batch_size": data.batch_size,
             "num_chains": self.num_chains,
-            "num_steps": schedule.num_steps,
-            "burn_in": schedule.burn_in,
-            "thin": schedule.thin,
+            "num_steps": self.schedule.num_steps,
+            "burn_in": self.schedule.burn_in,
+            "thin": self.schedule.thin,
             "microbatches": arithmetic.microbatches,
             "compute_dtype": arithmetic.compute_dtype and arithmetic.compute_dtype.name,
             "matmul_precision": arithmetic.matmul_precision,
-            **({"tolerance": schedule.tolerance} if schedule.tolerance else {}),
-            **({"short_run": schedule.short_run} if schedule.short_run else {}),
+            **({"tolerance": self.tolerance} if self.tolerance else {}),
             **({"relative": True} if self.relative is True else {}),
-        } | {
-            name: value
-            for name, value in vars(sampler).items()
-            if name not in numbers and isinstance(value, str | int | float)
-        }
+        } | {name: x for name, x in fields.items() if isinstance(x, str | int | float)}
 
-    def start(self, walks: bool = False) -> State:
-        """With `walks`, the ladder is walked whatever the localization."""
-        objective, put = self.objective, self.layout.placement.put
-        dtype = jnp.result_type(*objective.origin.values())
-        survey = new_survey(
-            objective.moving, dtype, self._wishes(dtype), {"shape", *["walk"] * walks}
-        )
-        survey.gates["relative"] = _as_array(self.relative, np.dtype(bool))
-        is_plain = self.relative is False and self.localization is not None
-        known: Any = {
-            "nbeta": _as_array(self.nbeta, dtype),
-            "localization": _as_array(1 if self.localization is None else self.localization, dtype),
-            "relative": np.False_,
-            "corrected": Switch(np.True_ if self.may_correct else Static(False)),
-            "coarse": Switch(np.False_ if self.tries_tensor_cores else Static(False)),
-            "tabled": Switch(np.False_),
-            "units": None if is_plain else objective.spread(np.ones_like(survey.forceless, dtype)),
-        }
-        # The weights are on their devices already, and join the target below.
-        target = Target(**known | dict.fromkeys(("problem", "origin", "anchor")))
-        teams = {"team": self.team, "scout team": scouts.TEAM}
-        state = {"target": target, "survey": survey, "ladder": ladder.new_ladder(dtype)} | teams
-        state = put(state if self.traced or self.layout.placement.mesh else jax.device_put(state))
-        given = {"problem": objective, "origin": objective.origin, "anchor": objective.origin}
-        state["target"] = state["target"].replace(**given)
-        return vary_like(state, state) if self.traced else state
-
-    def survey(self) -> Tape:
-        """What does not depend on gamma."""
-        data, steps = self.objective.data, self.schedule.num_steps
-        batches = min(
-            _EXAMPLES_FOR_FALL // data.batch_size, steps // _STEPS_PER_BATCH, _MOST_BATCHES
-        )
-        return [
-            repeat(GLANCE),
-            repeat(ADD_FALL, 1 if data.whole else max(batches, 2)),
-            repeat(EXAMINE_ARRAY, self._num_arrays, "shape"),
-            *self.passes.first(self.layout.round_size),
-        ]
-
-    def choice(self, walks: bool = False) -> Tape:
-        """Of gamma and its units."""
-        steps, chooses = self.schedule.num_steps, self.localization is None
-        tape = ladder.try_plain(steps, self._stiffness("trial")) if chooses else []
-        tape += (
-            sizes.to_own_units(self._num_arrays) if chooses or self.relative is not False else []
-        )
-        return tape + (ladder.walk(steps, self._stiffness("walk")) if chooses or walks else [])
-
-    def preparation(self) -> Tape:
-        """All that comes before the chains."""
-        steps, tape = self.schedule.num_steps, self.survey() + self.choice()
-        tape += [
-            repeat(ladder.CHOOSE if self.localization is None else ladder.KEEP),
-            repeat(mode.DECIDE),
-        ]
-        if self.baseline == "mode" or self.team.sampler.uses_stiffness:
-            tape += self._stiffness("stiffness")
-        if self.baseline == "mode":
-            tape += mode.descend(self.passes, self.layout.round_size, steps)
-        if self.tries_tensor_cores:
-            tape += try_tensor_cores(ladder.rung_steps(steps))
-        return [*tape, repeat(ADD_PAIR, max(steps // _STEPS_PER_PAIR, 1), "prior")]
-
-    def cue(self, first_chain: int) -> Cue:
-        """For the round that begins with this chain."""
-        return Cue(first_chain=first_chain, spread=1, release=self.team.sampler.release)
-
-    def chains(self) -> Tape:
-        """Every round, from its start to the last step."""
-        rows, sampler = [], self.team.sampler
-        for cue in map(self.cue, range(0, self.num_chains, self.layout.round_size)):
-            rows += [
-                row
-                for group in self.schedule.rows(sampler, cue, 0, self.schedule.num_steps)
-                for row in group
-            ]
-            rows.append((REPORT, cue._replace(slot=0)))
-        return [section(rows)]
-
-    def _wishes(self, dtype: np.dtype) -> dict[str, Any]:
-        """What the preparation is to do, as arrays, so that all plans share its programs."""
-        return {
-            "must correct": np.bool_(bool(self.control_variates)),
-            "exact pass": np.bool_(self.passes.exact),
-            "mode": np.bool_(self.baseline == "mode"),
-            "stiffness": np.bool_(self.team.sampler.uses_stiffness),
-            "weigh chains": np.bool_(self.team.sampler.follows_curvature),
-            "matters from": dtype.type(self.matters_from),
-        }
-
-    @property
-    def _num_arrays(self) -> int:
-        return len(self.objective.origin) + max(len(self.objective.packing.names) - 1, 0)
-
-    def _stiffness(self, gate: str) -> Tape:
-        return find_stiffness(optax.tree.size(self.objective.origin), self.schedule.num_steps, gate)
+    def quick(self, schedule: Schedule, key: KeyWords) -> "Plan":
+        """A run of the default sampler that serves this one, to find its gamma or its mode."""
+        given: Any = {"observables": {}, "baseline": "mode", "corrected": False, "tolerance": None}
+        sampler = self.sampler if self.is_adaptive else adaptive()
+        return dataclasses.replace(self, sampler=sampler, schedule=schedule, key=key, **given)
 
 
 def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[str, Any]) -> Plan:
     """`options` are those of `estimate_llc`, all of them."""
-    key, sampler = check_key(key), arguments.read_sampler(options["sampler"])
-    watched = arguments.read_observables(options["observables"])
-    schedule = arguments.read_schedule(options, watched, sampler)
+    key, sampler = check_key(key), read_sampler(options["sampler"])
+    watched, is_adaptive = _read_observables(options["observables"]), isinstance(sampler, Adaptive)
     check_choice("baseline", baseline := options["baseline"] or "mode", ("mode", "start"))
     check_choice("control_variates", asked := options["control_variates"], (None, True, False))
-    check_choice("driver", driver := options["driver"], ("auto", "scan", "host"))
-    at_once = options["chains_at_once"]
-    at_once = at_once if at_once is None else check_count("chains_at_once", at_once)
     gamma, relative = read_localization(options["localization"])
     gamma = gamma if gamma is None else check_positive("localization", gamma, allow_zero=True)
     opened, feed = open_data(data, options["n"], options["batch_size"], sampler.full_batch)
-    nbeta = arguments.read_nbeta(options["nbeta"], opened.n)
-    traced = is_traced(
-        key, loss_fn, params, opened, options["mask"], sampler, watched, nbeta, gamma
-    )
-    if traced and (feed is not None or options["checkpoint_dir"] is not None or driver == "host"):
+    nbeta = read_nbeta(options["nbeta"], opened.n)
+    given = key, loss_fn, params, opened, options["mask"], sampler, watched, nbeta, gamma
+    if (traced := is_traced(*given)) and (feed or options["checkpoint_dir"] is not None):
         raise ValueError(
-            "A host source of data, checkpoint_dir and driver='host' need a direct call. "
+            "A host source of data and checkpoint_dir need a direct call. "
             "Call estimate_llc outside jit, vmap and pmap; it compiles its own steps."
         )
 
-    chain_key, batch_key = derive_keys(key)
-    objective, placement = arguments.read_objective(loss_fn, params, opened, options)
-    batch = fill(feed, arguments.first_batch(batch_key, objective.data))
+    objective, placement = _read_objective(loss_fn, params, opened, options)
+    cost = objective.survey(fill(feed, _any_batch(opened))).cost
+    work, values = (x / opened.batch_size for x in (cost.products + cost.values, cost.values))
     if options["batch_size"] is None and opened.indexed and not sampler.full_batch:
-        objective = objective.with_affordable_batch(batch)
-        batch = fill(feed, arguments.first_batch(batch_key, objective.data))
-    objective, num_chains = weigh(objective, feed, batch), int(options["num_chains"])
+        size = _default_batch(opened.n, work, values / objective.arithmetic.microbatches)
+        size = size if size == opened.n else size + -size % objective.arithmetic.microbatches
+        objective = objective.replace(data=objective.data.replace(batch_size=min(size, opened.n)))
+    batch = fill(feed, _any_batch(objective.data))
     cost, num_losses, _ = objective.survey(batch)
-    if not hasattr(options["observables"], "sink"):
-        arguments.check_draws(objective, watched, schedule, num_chains)
-    lengths = Static((schedule.burn_in, schedule.num_steps)) if sampler.static_lengths else None
-    passes = plan_pass(objective.data, num_losses, schedule.num_steps, nbeta)
-    is_preferred = baseline == "mode" or (sampler.prefers_control_variates and passes.exact)
-    may_correct = bool(is_preferred if asked is None else asked) and not objective.data.whole
-    driver = "host" if feed else driver
-    layout = choose_layout(objective, cost, placement, driver, at_once, num_chains)
-    is_free = options["matmul_precision"] == "auto" and options["compute_dtype"] is None
-    tries_tensor_cores = is_free and layout.has_tensor_cores
+
+    is_cheap = cost.products + cost.values < _CHEAP
+    ceiling = ORDINARY_STEPS * (4 if is_cheap else 1) if is_adaptive and not watched else None
+    schedule = read_schedule(options, ceiling, bool(watched) or sampler.static_lengths)
+    if traced and watched:  # the draws must have one shape
+        schedule = dataclasses.replace(schedule, precision=None)
+    num_chains = options["num_chains"]
+    if num_chains is None:
+        each = 2 if is_adaptive and not is_cheap else 4
+        num_chains = placement.num_lanes * -(-each // placement.num_lanes)
+    check_size(20, num_chains=(num_chains := check_count("num_chains", num_chains)))
+    check_size(30, num_steps=schedule.num_steps, num_chains=num_chains)
+    is_preferred = baseline == "mode" or sampler.prefers_control_variates
     return Plan(
-        objective,
+        weigh(objective, feed, batch),
         feed,
-        batch,
-        Team(chain_key, sampler, watched, lengths, type(sampler)),
-        layout,
-        dataclasses.replace(schedule, looks_twice=tries_tensor_cores),
-        passes,
+        *derive_keys(key),
+        sampler,
+        watched,
+        schedule,
+        choose_layout(objective, cost, placement, num_chains, options["chains_at_once"]),
         num_chains,
+        num_losses,
+        work,
         nbeta,
         gamma,
         relative,
         baseline,
-        asked,
-        may_correct,
-        tries_tensor_cores,
+        bool(is_preferred if asked is None else asked)
+        and not (is_adaptive or objective.data.whole),
+        options["tolerance"] and float(options["tolerance"]),
         traced,
     )
 
 
-def _as_array(value: Any, dtype: np.dtype) -> Any:
-    return value.astype(dtype) if isinstance(value, jax.Array) else dtype.type(value)
+def read_sampler(sampler: Any) -> Sampler:
+    if not isinstance(sampler, Sampler | None):
+        raise TypeError(f"sampler must be a Sampler, such as samplers.sgld(1e-4); got {sampler!r}.")
+    return adaptive() if sampler is None else sampler
+
+
+def read_nbeta(nbeta: Any, n: int) -> Any:
+    if nbeta is None and n < 2:
+        raise ValueError("nbeta defaults to n / log n, which needs two examples. Pass nbeta.")
+    return check_positive("nbeta", n / math.log(n) if nbeta is None else nbeta)
+
+
+def choose_layout(
+    objective: Objective, cost: Cost, placement: Placement, num_chains: int, at_once: int | None
+) -> Layout:
+    chains, weights = -(-num_chains // placement.num_lanes), objective.origin
+    if at_once is None:
+        row_bytes = 4 * (_COPIES_PER_ROW * optax.tree.size(weights) + cost.values)
+        fitting = max(memory_for([placement.device]) // 2 // row_bytes, 1)
+        convolves = "conv_general_dilated" in cost.primitives
+        at_once = min(fitting, 1 + chains) if vectorises(convolves, cost.products) else 1
+    packing = objective.packing
+    small = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
+    arrays = {name: w for name, w in weights.items() if name in objective.model.array_names}
+    matrices = as_matrices(arrays | dict(zip(packing.names, small, strict=True)))
+    specs = [(w.shape, tuple(spec_of(w))) for w in weights.values()]
+    specs += [(stack.shape, stack.spec) for stack in matrices.stacks]
+    sharded = tuple((shape, spec) for shape, spec in specs if any(spec))
+    at_once = check_count("chains_at_once", at_once)
+    return Layout(placement, placement.num_lanes, chains, at_once, matrices, sharded)
+
+
+def _default_batch(n: int, work: float, values: float) -> int:
+    """A batch's noise grows as nbeta over its size, and shortens the step. All the data have none."""
+    wanted = max(_FEWEST_EXAMPLES, n / math.log(n + 1) / _NBETA_PER_EXAMPLE, _CHEAP / max(work, 1))
+    affordable = max(_MOST_VALUES / max(values, 1), 1)
+    return n if n <= min(4 * wanted, affordable) else 2 ** int(math.log2(min(wanted, affordable)))
+
+
+def _any_batch(data: Data) -> Batch:
+    if not data.indexed:
+        return Batch(key=np.zeros(2, np.uint32))
+    return Batch(None if data.whole else np.arange(data.batch_size, dtype=np.int32))
+
+
+def _read_observables(observables: Any) -> dict[str, jax.tree_util.Partial]:
+    observables = {} if observables is None else observables
+    if not isinstance(observables, Mapping) or not all(isinstance(k, str) for k in observables):
+        raise TypeError("observables must map names to functions, as in {'norm': fn}.")
+    return {
+        name: check_callable(f"observables[{name!r}]", fn, "of params")
+        for name, fn in observables.items()
+    }
+
+
+def _read_objective(
+    loss_fn: Any, params: Any, data: Data, options: Mapping[str, Any]
+) -> tuple[Objective, Placement]:
+    dtype, parts = options["compute_dtype"], check_count("microbatches", options["microbatches"])
+    if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
+        raise TypeError(f"compute_dtype must be a float type such as jnp.bfloat16; got {dtype!r}.")
+    if data.batch_size % parts:
+        raise ValueError(f"microbatches ({parts}) must divide batch_size ({data.batch_size}).")
+    order = options.get("order of arrays")  # a checkpoint may need its own
+    selection = select_weights(options["mask"], params, 0 if order else _MOST_IDLE)
+    selection = {name: selection[name] for name in order or () if name in selection} | selection
+    precision = "highest" if options["matmul_precision"] == "auto" else options["matmul_precision"]
+    arithmetic = Arithmetic(parts, dtype, precision)
+    return build_objective(loss_fn, params, selection, data, arithmetic, options["devices"])

@@ -1,33 +1,39 @@
-"""When a chain adapts, is inspected, has its observables recorded and may stop."""
+"""When a run learns its mass, cools, records draws and stops.
 
-import bisect
+Burn-in is *warm* at first: long steps fill the slow directions, and the mass is refitted at each
+look at the log. Once the gap has stopped rising the run cools, and then samples until it is precise.
+"""
+
 import dataclasses
-import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from simplicity_jax._src.llc import chains, inspection
-from simplicity_jax._src.llc.stages import BLOCK, Cue, Stage
-from simplicity_jax._src.samplers.base import Sampler
+from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
+from simplicity_jax._src.core.control import update_if
+from simplicity_jax._src.llc.judging.reading import Reading, read, scale_of
+from simplicity_jax._src.llc.target import BLOCK, Controls, Rows
 
-# Curvature changes fastest just after the chain leaves a singular point.
-_ADAPT_FIRST = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 25, 32, 40)
-_LOOKS = 64, BLOCK  # the most of them, and the fewest steps between two
-_INSPECTIONS = 16, 5 * BLOCK  # each costs five gradients
-_FIRST_STOP, _INSPECTIONS_PER_STOP = 5, 2
-Row = tuple[Stage, Cue]
+ORDINARY_STEPS = 4000
+DEFAULT_TOLERANCE = 0.02
+_DEFAULT_DRAWS = 1000
+_LONGEST_BURN_IN = 2000  # where it cannot end by itself, and num_steps is only a ceiling
+_FEWEST_WARM, _FEWEST_KEPT = 3 * BLOCK, 4 * BLOCK
+_RETUNING = 9 * BLOCK
+_FRICTION, _FRICTION_TIMES = 0.05, 20  # the least per step; and over the run, short of equilibrium
 
 
-class Window(NamedTuple):
-    """The steps start..stop - 1, and the slots that each log has among them."""
-
-    start: int
-    stop: int
-    looks: range
-    inspections: range
-    draws: range
+class Clock(NamedTuple):
+    step: Any
+    cool_at: Any
+    burn_in: Any
+    first_kept: Any
+    stop: Any
+    next_look: Any
+    least_friction: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,104 +41,122 @@ class Schedule:
     num_steps: int
     burn_in: int
     thin: int | None = None  # None without observables
-    tolerance: float | None = None  # with one, the run may end at any of `stops`
-    drops_half: bool = False  # whether to leave out half of a run that outlasts two burn-ins
-    # The run begins as one of this many steps, and may end as that. If it goes on, it tunes again.
-    short_run: int | None = None
-    looks_twice: bool = False  # with TF32 products too, to correct the trace
-
-    @functools.cached_property
-    def look_steps(self) -> list[int]:
-        return sorted({*self._spaced(*_LOOKS), *self.stops, *self._short_steps(*_LOOKS)})
-
-    @functools.cached_property
-    def inspection_steps(self) -> list[int]:
-        return self._short_steps(*_INSPECTIONS) + self._spaced(*_INSPECTIONS)
+    precision: float | None = None  # with one, the run stops at this relative error
+    settles: bool = False  # whether burn-in ends when the chains have settled
 
     @property
     def draw_steps(self) -> range:
         return range(self.burn_in, self.num_steps, self.thin) if self.thin else range(0)
 
-    @property
-    def stops(self) -> list[int]:
-        if self.short_run:
-            return [self.short_run, self.num_steps]
-        early = self.inspection_steps[_FIRST_STOP - 1 : -1 : _INSPECTIONS_PER_STOP]
-        return [*(early if self.tolerance else ()), self.num_steps]
+    def start(self) -> Clock:
+        cool_at = 2 * self.burn_in // 3
+        steps = 0, cool_at, self.burn_in, self.burn_in, self.num_steps, min(BLOCK, cool_at) or BLOCK
+        return Clock(*map(np.int32, steps), np.float32(_FRICTION))
 
-    @property
-    def slots(self) -> dict[str, int]:
-        """Of each log."""
-        inspections = dict.fromkeys(("anchor", "step"), len(self.inspection_steps))
-        others = {"looks": len(self.look_steps), "observables": len(self.draw_steps)}
-        return {"trace": self.num_steps, "tuned": 1, "at_baseline": 1} | inspections | others
-
-    def window(self, stop: int) -> Window:
-        """What counts of a run that ends at `stop`."""
-        dropped = max(stop // 2 - self.burn_in, 0) * self.drops_half
-        skipped = dropped // (self.thin or 1)  # draws, so that the first kept step has one
-        start = self._lengths(stop - 1)["burn_in"] + skipped * (self.thin or 1)
-        looks, inspections = (
-            range(bisect.bisect_right(steps, start), bisect.bisect_right(steps, stop))
-            for steps in (self.look_steps, self.inspection_steps)
+    def taking_over(self, reached: int, kept: range, tunes: bool) -> Clock:
+        """For stored chains without a sampler's state. One that `tunes` does so off the record."""
+        step = max(reached - _RETUNING if tunes else min(reached, kept.stop - 2 * BLOCK), 0)
+        cool_at = max(self.start().cool_at, step + 2 * _RETUNING // 3)
+        steps = step, cool_at, max(kept.start, reached), kept.start, kept.stop, step + BLOCK
+        return (
+            self.start()
+            if not step and kept.stop == self.num_steps
+            else Clock(*map(np.int32, steps), np.float32(_FRICTION))
         )
-        draws = range(skipped, bisect.bisect_left(self.draw_steps, stop))
-        return Window(start, stop, looks, inspections, draws)
 
-    def rows(self, sampler: Sampler, cue: Cue, start: int, stop: int) -> Iterator[list[Row]]:
-        """From step `start` to `stop`, in groups. A run can be saved after any group."""
-        after = [(inspection.LOOK_TWICE if self.looks_twice else inspection.LOOK, self.look_steps)]
-        after += [
-            (stage, self.inspection_steps)
-            for stage in (inspection.CHECK_ANCHOR, inspection.CHECK_STEP)
-        ]
-        slots = [(stage, {step: i for i, step in enumerate(steps)}) for stage, steps in after]
-        while start < stop:
-            cue = cue._replace(**self._lengths(start))
-            group = [(chains.BEGIN, cue)] * (start == 0)
-            group += [(chains.OBSERVE_ANCHOR, cue._replace(slot=0))] * (
-                start == 0 and bool(self.thin)
+    def controls(self, clock: Clock) -> Controls:
+        """For the next block, which ends at the next look or draw."""
+        xp, step = _namespace(clock), clock.step
+        end = xp.minimum(xp.minimum(step + BLOCK, clock.next_look), clock.stop)
+        if self.thin:
+            late = step + self.thin - (step - self.burn_in) % self.thin
+            end = xp.minimum(end, xp.where(step < self.burn_in, self.burn_in, late))
+        left = (clock.burn_in - end) / xp.maximum(clock.burn_in - clock.cool_at, 1)
+        return Controls(
+            *(xp.asarray(x, np.int32) for x in (step, end - step, clock.burn_in, self.num_steps)),
+            learns=step < clock.cool_at,
+            warmth=xp.clip(left, 0, 1).astype(np.float32),
+            least_friction=xp.asarray(clock.least_friction, np.float32),
+        )
+
+    def draws(self, clock: Clock) -> tuple[Any, Any]:
+        """Whether a draw is due before this step, and its number."""
+        number, rest = divmod(clock.step - self.burn_in, self.thin or 1)
+        return (number >= 0) & (rest == 0), number
+
+    def look(self, clock: Clock, log: Rows, dimension: Scalar, gamma: Scalar) -> Clock:
+        xp, step = _namespace(clock), clock.step
+        is_warm = step <= clock.cool_at
+        if self.settles:  # it may have ended early, so more is left out as the run grows
+            clock = clock._replace(first_kept=clock.burn_in + (step - clock.burn_in) // 4)
+        start = xp.where(step <= clock.burn_in, step // 2, clock.first_kept)
+
+        def decide(clock: Clock) -> Clock:
+            found = read(log, start, step, dimension)
+            waits = found.is_unexplored & _may_fill(found, self.num_steps / step, dimension, gamma)
+            lowest = xp.minimum(clock.least_friction, _FRICTION_TIMES / step)
+            clock = clock._replace(least_friction=xp.where(waits, lowest, clock.least_friction))
+            if self.precision is None:
+                return clock
+            allowed = self.precision * scale_of(found.llc)
+            is_moving = waits | (abs(found.drift) > xp.maximum(2 * found.drift_stderr, allowed))
+            cools = self.settles & is_warm & (step >= _FEWEST_WARM) & ~is_moving & found.kept.all()
+            is_due = is_moving | found.is_drifting | found.is_overheated | found.has_not_mixed
+            is_due |= found.stderr > allowed
+            stops = (step > clock.burn_in) & (step - start >= _FEWEST_KEPT) & ~is_due
+            return clock._replace(
+                cool_at=xp.where(cools, step, clock.cool_at),
+                burn_in=xp.where(cools, step + BLOCK * (step // 2 // BLOCK), clock.burn_in),
+                stop=xp.where(stops, step, clock.stop),
             )
-            if start in self.draw_steps:
-                group.append((chains.OBSERVE, cue._replace(slot=self.draw_steps.index(start))))
-            next_draw = self.draw_steps[bisect.bisect_right(self.draw_steps, start) :][:1]
-            group += steps_from(sampler, cue, start, min([stop, *next_draw]))
-            start += group[-1][1].count
-            group += [
-                (stage, cue._replace(step=start, slot=at[start]))
-                for stage, at in slots
-                if start in at
-            ]
-            yield group
 
-    def _lengths(self, step: int) -> dict[str, int]:
-        """Of the run that this step belongs to."""
-        if self.short_run and step < self.short_run:
-            return {"burn_in": self.short_run // 2, "num_steps": self.short_run}
-        return {"burn_in": self.burn_in, "num_steps": self.num_steps}
-
-    def _short_steps(self, most: int, least: int) -> list[int]:
-        return Schedule(**self._lengths(0))._spaced(most, least) if self.short_run else []  # type: ignore[arg-type]
-
-    def _spaced(self, most: int, least: int) -> list[int]:
-        """Steps after burn-in, at the ends of blocks; the last is `num_steps`."""
-        if self.tolerance:
-            steps = [self.burn_in]
-            while steps[-1] < self.num_steps:
-                step = steps[-1] + max(least, (steps[-1] - self.burn_in) // most)
-                steps.append(min(step + -step % BLOCK, self.num_steps))
-            return steps[1:]
-        kept = self.num_steps - self.burn_in
-        count = int(np.clip(kept // least, 1, most))
-        evenly = [self.burn_in + kept * (i + 1) // count for i in range(count)]
-        return sorted({min(step + -step % BLOCK, self.num_steps) for step in evenly})
+        is_ready = xp.where(is_warm, step >= _FEWEST_WARM, step >= clock.burn_in + _FEWEST_KEPT)
+        clock = update_if(is_ready, decide, clock)
+        later = xp.minimum(step + BLOCK * (1 + step // (8 * BLOCK)), clock.stop)
+        for boundary in (clock.burn_in, clock.cool_at):
+            later = xp.where(step < boundary, xp.minimum(later, boundary), later)
+        return clock._replace(next_look=later)
 
 
-def steps_from(sampler: Sampler, cue: Cue, start: int, stop: int) -> list[Row]:
-    """An adaptation if one is due at `start`, and the steps up to the next, or up to `stop`."""
-    early = _ADAPT_FIRST * sampler.adapts
-    end = min(cut for cut in (stop, start + BLOCK - start % BLOCK, *early) if cut > start)
-    retune = chains.PROBE_AND_RETUNE if sampler.probes else chains.RETUNE
-    is_due = sampler.adapts and (start % BLOCK == 0 or start in early)
-    move = chains.MOVE, cue._replace(step=start, slot=start, count=end - start)
-    return [(retune, cue._replace(step=start)), move] if is_due else [move]
+def _may_fill(found: Reading, growth: Any, dimension: Scalar, gamma: Scalar) -> Any:
+    """Whether a run that is `growth` times as long could reach equilibrium.
+
+    Flat directions are the slowest. The share of them that is filled grows with the distance squared.
+    """
+    filled = gamma * found.mean(found.log.distance**2) / dimension
+    return (growth * filled > 1 - found.explored) | (gamma == 0)
+
+
+def _namespace(clock: Clock) -> Any:
+    return jax.numpy if isinstance(clock.step, jax.Array) else np
+
+
+def read_schedule(options: Mapping[str, Any], ceiling: int | None, is_pinned: bool) -> Schedule:
+    """`ceiling` is for a run that stops by itself, and None if it does so only at a `tolerance`.
+
+    A burn-in that `is_pinned` must be known beforehand.
+    """
+    num_steps, burn_in, thin, tolerance = map(
+        options.get, ("num_steps", "burn_in", "thin", "tolerance")
+    )
+    if isinstance(tolerance, jax.core.Tracer):
+        raise TypeError("tolerance must be a Python number (static under jit).")
+    precision = tolerance if tolerance is None else check_positive("tolerance", tolerance, below=1)
+    if num_steps is None and ceiling:
+        num_steps, precision = ceiling, precision or DEFAULT_TOLERANCE
+    num_steps = check_count("num_steps", ORDINARY_STEPS if num_steps is None else num_steps)
+    check_size(28, num_steps=num_steps)
+    settles = bool(precision) and burn_in is None and not is_pinned
+    if burn_in is None:
+        burn_in = num_steps // 2
+        burn_in = min(burn_in, _LONGEST_BURN_IN) if precision and is_pinned else burn_in
+    if (burn_in := check_count("burn_in", burn_in, minimum=0)) >= num_steps:
+        raise ValueError(
+            f"burn_in ({burn_in}) leaves no step of num_steps ({num_steps}), which includes it. "
+            "Lower burn_in or raise num_steps."
+        )
+    default_thin = math.ceil((num_steps - burn_in) / _DEFAULT_DRAWS)
+    thin = default_thin if thin is None else check_count("thin", thin)
+    return Schedule(
+        num_steps, burn_in, thin if options["observables"] else None, precision, settles
+    )

@@ -1,86 +1,108 @@
-"""The tempered, localised posterior, and what one batch says of it."""
+"""The posterior that chains sample, what they are told for a block of steps, and what they log."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
-from simplicity_jax._src.core.control import Switch
+from simplicity_jax._src.core.control import like, vary_like
+from simplicity_jax._src.core.keys import KeyWords, as_key
 from simplicity_jax._src.objective.data import Batch
-from simplicity_jax._src.objective.model import Weights
-from simplicity_jax._src.objective.objective import Losses, Objective
-from simplicity_jax._src.samplers.stiffness import Stiffness
+from simplicity_jax._src.objective.objective import Objective
+from simplicity_jax._src.samplers.base import Sampler
+
+BLOCK = 20  # the most steps in one call
 
 
 class Target(struct.PyTreeNode):
-    """U(w) = nbeta L(w) + gamma/2 |w - origin|^2, where the model's weights are w times `units`."""
+    """U(w) = nbeta L(w) + gamma/2 |w - w*|^2, with the sampler that explores it."""
 
-    problem: Objective  # as the caller gave it
+    objective: Objective
     nbeta: Scalar
     localization: Scalar
-    relative: Bool[Array, ""]
-    origin: Weights  # w*
-    anchor: Weights  # where the trace is measured from: the mode once that is found, or else w*
-    corrected: Switch  # whether control variates are on
-    tabled: Switch  # whether the losses at the anchor are looked up
-    coarse: Switch  # whether the steps' gradients take TF32 products
-    units: Weights | None = None
-    slope: Weights | None = None  # the gradient of L at the anchor, from a pass over the data
-    table: Float[Array, "batch rows"] | None = None  # the losses of that pass
-    stiffness: Stiffness | None = None
-
-    @property
-    def objective(self) -> Objective:
-        model = self.problem.model.replace(weights=self.origin)
-        return self.problem.replace(model=model, units=self.units)
-
-    @property
-    def dimension(self) -> Scalar:
-        return jnp.asarray(self.problem.model.dimension, self.nbeta.dtype)
-
-    @property
-    def norm(self) -> Scalar:
-        """Of the weights that move. In its own units, every array has a mean square of 1."""
-        squared = jnp.where(self.relative, self.dimension, self.inner(self.origin, self.origin))
-        return jnp.sqrt(squared)
-
-    def masked(self, inside: Weights, outside: Weights | None = None) -> Weights:
-        return self.problem.model.masked(inside, outside)
-
-    def inner(self, first: Weights, second: Weights) -> Scalar:
-        product = optax.tree.sum(self.masked(optax.tree.mul(first, second)))
-        return jnp.asarray(product, self.nbeta.dtype)
-
-    def distance(self, position: Weights) -> Scalar:
-        offset = optax.tree.sub(position, self.origin)
-        return jnp.sqrt(self.inner(offset, offset))
-
-    def with_prior(self, position: Weights, loss_gradient: Weights) -> Weights:
-        """The gradient of U."""
-        offset = self.masked(optax.tree.sub(position, self.origin))
-        return jax.tree.map(
-            lambda g, d: (self.nbeta * g + self.localization * d).astype(d.dtype),
-            loss_gradient,
-            offset,
-        )
-
-    def looked_up(self, batch: Batch) -> Losses:
-        assert self.table is not None
-        if batch.rows is None:
-            return self.table[0]
-        rows = batch.rows[: self.table.shape[1]]
-        place, number = jnp.divmod(rows, self.problem.data.num_batches)
-        return self.table[number, place]
+    sampler: Sampler
+    key: KeyWords
+    observes: Any  # whether draws are recorded, in which the cold row's heat does not cancel
+    # JAX 0.10 takes two dataclasses of one shape for equal, and can run one's program on the other.
+    sampler_type: type = struct.field(pytree_node=False)
+    lengths: tuple[int, int] | None = struct.field(pytree_node=False)  # if they must be static
+    corrected: bool = struct.field(pytree_node=False)  # whether control variates are on
 
 
-class Answer(NamedTuple):
-    """What one batch says at one position. A paired one is less the batch's error at the anchor."""
+class Controls(NamedTuple):
+    """Arguments of a block. They are data, so that one compilation serves every phase of a run."""
 
-    losses: Losses
-    gradient: Weights  # of L
-    baseline: Losses | Any = None  # the losses at the anchor, if paired
-    excess: Scalar | Any = None  # nbeta (L(w) - L(anchor)), if paired
+    step: Any
+    count: Any
+    burn_in: Any
+    num_steps: Any
+    learns: Any  # whether the mass gathers statistics
+    warmth: Any  # from 1 early in burn-in, where the steps are longest, to 0 after it
+    least_friction: Any
+
+
+class Log(NamedTuple):
+    """Each is a (chain, step) array, which is NaN where nothing was measured."""
+
+    gap: Any  # nbeta (L(w) - L(row 0)), on the step's batch
+    weight: Any  # the time that the step covers
+    explored: Any  # the virial, over the number of weights
+    distance: Any  # from w*
+    memory: Any = jnp.nan  # the steps per independent draw, were the posterior Gaussian
+    mode_pull: Any = jnp.nan  # gamma/2 |w - w*|^2 at row 0
+    noise_bias: Any = jnp.nan
+    step_bias: Any = jnp.nan
+    descent: Any = jnp.nan
+    acceptance: Any = jnp.nan
+
+
+Rows = Float[Array, "field chain step"]  # a `Log` as one array
+
+
+def step_key(target: Target, group: Array, step: Any) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.fold_in(as_key(target.key), group), step)
+
+
+def draw_batch(target: Target, group: Array, step: Any) -> Batch:
+    return target.objective.data.draw(step_key(target, group, step))
+
+
+def batches_at(
+    target: Target, controls: Controls, group: Array, fed: Batch | None, i: Any
+) -> tuple[Batch, Batch]:
+    """The batch of a block's step `i`, and an independent one. `fed` has those that the host read."""
+    batches: Any = (
+        draw_batch(target, group, controls.step + j)
+        if fed is None
+        else jax.tree.map(lambda x, j=j: x[j], fed)
+        for j in (i, i + 1)
+    )
+    return tuple(batches)
+
+
+def take_steps(
+    advance: Callable[[PyTree, tuple[Batch, Batch], PRNGKeyArray, Array], tuple[PyTree, Log]],
+    target: Target,
+    controls: Controls,
+    state: Any,
+    fed: Batch | None,
+    num_chains: int,
+) -> tuple[PyTree, Rows]:
+    """One group's block of `advance(state, batches, key, step)`."""
+    group, dtype = state.group, target.nbeta.dtype
+
+    def body(i: Array, carry: tuple[PyTree, Rows]) -> tuple[PyTree, Rows]:
+        step = controls.step + i
+        batches = batches_at(target, controls, group, fed, i)
+        moved, log = advance(carry[0], batches, step_key(target, group, ~step), step)
+        column = jnp.stack([jnp.full(num_chains, x, dtype) for x in log])
+        return like(carry[0], moved), carry[1].at[..., i].set(column)
+
+    blank = jnp.full((len(Log._fields), num_chains, BLOCK), jnp.nan, dtype)
+    with target.objective.arithmetic.precision():
+        start = vary_like((state, blank), (state, target, controls))
+        return jax.lax.fori_loop(0, controls.count, body, start)  # type: ignore[no-any-return]

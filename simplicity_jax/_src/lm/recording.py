@@ -16,10 +16,10 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.files import VERSION, local_path, netcdf_attributes, replace_folder
 from simplicity_jax._src.io import upgrade
+from simplicity_jax._src.llc.drive import Streamed
 from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.schedule import Schedule
-from simplicity_jax._src.llc.sink import Streamed
 from simplicity_jax._src.lm.decoder import (
     PADDING,
     Decoder,
@@ -31,7 +31,7 @@ from simplicity_jax._src.lm.decoder import (
 )
 from simplicity_jax._src.lm.hub import Source, load_tokenizer, optional
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _TOKENS_AT_ONCE = 2048
 _AXES = {"probes": ("chain", "draw", "sequence", "position"), "loss": ("chain", "draw")}
 _DRAWS_PER_CHUNK = {"probes": 1, "loss": 2**10}
@@ -120,6 +120,9 @@ class _Store:
         for chain in np.flatnonzero(np.isnan(result.per_chain)).tolist():
             for draw in range(self._group["loss"].shape[1]):
                 self.write(chain, draw, dict.fromkeys(_AXES, np.nan))
+        self._add_weights(
+            np.asarray(result.step_weights)[:, result.kept_steps[:: result.settings["thin"]]]
+        )
         numbers = {name: float(getattr(result, name)) for name in ("nbeta", "localization")}
         numbers |= {name: float(getattr(result, name)) for name in ("llc", "raw_llc", "stderr")}
         numbers |= {"baseline": baseline}
@@ -127,6 +130,14 @@ class _Store:
         verdict |= {"measured_from": result.settings["baseline"], "relative": int(result.relative)}
         self._group.attrs.update(netcdf_attributes(dict(result.settings) | numbers | verdict))
         self._zarr.consolidate_metadata(self._path)
+
+    def _add_weights(self, weights: np.ndarray) -> None:
+        """A coordinate of both arrays: the time that each draw's step covers."""
+        axes = {"_ARRAY_DIMENSIONS": _AXES["loss"]}
+        options = {"attributes": axes, "fill_value": np.nan, "overwrite": True}
+        self._group.create_array("weight", data=weights, **options)
+        for name in _AXES:
+            self._group[name].attrs["coordinates"] = "weight"
 
     def _create(self, schedule: Schedule, num_chains: int, run: str | None) -> None:
         import xarray  # slow to import

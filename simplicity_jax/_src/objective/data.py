@@ -11,7 +11,6 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from simplicity_jax._src.core.backend import bulk_key
 from simplicity_jax._src.core.checks import check_callable, check_count, count_examples
 from simplicity_jax._src.core.keys import KeyWords, as_key
-from simplicity_jax._src.objective.cost import WORTH_OF_EXACT
 from simplicity_jax._src.objective.loaders import (
     MAX_EXAMPLES,
     TOO_MUCH_DATA,
@@ -21,7 +20,7 @@ from simplicity_jax._src.objective.loaders import (
 )
 
 _DEFAULT_BATCH_SIZE = 512
-_FULL_BATCH_UP_TO = WORTH_OF_EXACT * _DEFAULT_BATCH_SIZE
+_FULL_BATCH_UP_TO = 4 * _DEFAULT_BATCH_SIZE
 
 
 class Batch(NamedTuple):

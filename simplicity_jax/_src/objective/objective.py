@@ -1,6 +1,7 @@
 """A model, its moving weights, a loss and data, as one function of the weights."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from simplicity_jax._src.objective.cost import Cost, count
 from simplicity_jax._src.objective.data import Batch, Data
 from simplicity_jax._src.objective.leaves import trainable_leaves
 from simplicity_jax._src.objective.model import Model, Weights, split_model
-from simplicity_jax._src.objective.packing import Packing, pack
+from simplicity_jax._src.objective.packing import PACKED, Packing, pack
 from simplicity_jax._src.objective.weighted import Weighted
 
 LossFn = Callable[[Any, Any], ArrayLike | Weighted]
@@ -87,8 +88,16 @@ class Objective(struct.PyTreeNode):
     def with_frozen(self, frozen: Weights) -> "Objective":
         return self.replace(model=self.model.replace(fixed=self.model.fixed | frozen))
 
-    def coarsened(self) -> "Objective":
-        return self.replace(arithmetic=self.arithmetic._replace(matmul_precision="tensorfloat32"))
+    def unpacked(self) -> "Objective":
+        """The same, with every array under its own name."""
+        model, unpack = self.model, self.packing.unpack
+        masks = unpack(model.masks) if PACKED in model.masks else model.masks
+        masks = {name: on.astype(bool) for name, on in masks.items()}
+        return self.replace(
+            model=model.replace(weights=unpack(model.weights), masks=masks),
+            packing=Packing((), (), (), ()),
+            units=self.units and unpack(self.units),
+        )
 
     def without_loss(self) -> "Objective":
         """For programs that need only the weights' structure, and so serve any loss and data."""
@@ -150,12 +159,6 @@ class Objective(struct.PyTreeNode):
         cost, losses, weights = jax.eval_shape(_survey, self, batch)
         return Survey(cost, len(losses), weights is not None)
 
-    def with_affordable_batch(self, batch: Batch) -> "Objective":
-        size = self.survey(batch).cost.affordable_batch(self.data.batch_size, self.data.whole)
-        return self.replace(
-            data=self.data.replace(batch_size=size + -size % self.arithmetic.microbatches)
-        )
-
     def _losses(self, weights: Weights, examples: PyTree) -> Losses:
         losses = _losses(self.replace(mean_weight=None), weights, examples)[0]
         return losses if self.mean_weight is None else losses / self.mean_weight
@@ -177,15 +180,19 @@ class Objective(struct.PyTreeNode):
 
 def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
     """And the examples' weights, if they have any."""
-    with objective.arithmetic.precision():
-        return _call_loss(objective, weights, examples)
-
-
-@jit_for_recent  # so that loss_fn is traced once, however many programs call it
-def _call_loss(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
-    model, dtype = objective.model, objective.arithmetic.compute_dtype
-    size = len(jax.tree.leaves(examples)[0])
+    model, arithmetic = objective.model, objective.arithmetic
     weights = objective.unpack(model.masked(weights, model.weights))
+    with arithmetic.precision():
+        rest = model.replace(weights={}, masks={})
+        return _call_loss(objective.fn, rest, weights, examples, arithmetic.compute_dtype)  # type: ignore[no-any-return]
+
+
+# So that loss_fn is traced once, however many programs call it.
+@functools.partial(jit_for_recent, static_argnums=4)
+def _call_loss(
+    fn: LossFn, model: Model, weights: Weights, examples: PyTree, dtype: Any
+) -> tuple[Losses, Any]:
+    size = len(jax.tree.leaves(examples)[0])
     if dtype is None:
         examples = widen(examples)
     else:
@@ -193,7 +200,7 @@ def _call_loss(objective: Objective, weights: Weights, examples: PyTree) -> tupl
             lambda x: x.astype(dtype) if is_float(x) else x, (weights, model.fixed, examples)
         )
         model = model.replace(fixed=fixed)
-    losses = model.call(objective.fn, weights, examples)
+    losses = model.call(fn, weights, examples)
     losses, totals = losses.sums() if isinstance(losses, Weighted) else (losses, None)
     if not is_float(losses) or losses.shape[:1] not in ((), (size,)):
         found = jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", losses)

@@ -33,6 +33,12 @@ class Packing:
     def sizes(self) -> tuple[int, ...]:
         return tuple(map(math.prod, self.shapes))
 
+    def pack(self, weights: Weights) -> Weights:
+        large = {name: w for name, w in weights.items() if name not in self.names}
+        return large | (
+            {PACKED: _concatenate([weights[x] for x in self.names])} if self.names else {}
+        )
+
     def unpack(self, position: Weights) -> Weights:
         weights = dict(position)
         if self.names:
@@ -99,14 +105,6 @@ def pack(model: Model, order: list[str], placement: Placement) -> tuple[Model, P
             weights[PACKED], NamedSharding(mesh, P(axes) if divides else P())
         )
     return model.replace(weights=weights, masks=masks), packing
-
-
-def array_means(x: jax.Array, sizes: Sequence[int] | None) -> jax.Array:
-    """The mean of x; or, where x joins arrays of these sizes, for each entry that of its own."""
-    if sizes is None:
-        return x.mean()
-    means = _segment_sums(x, sizes) / np.array(sizes, x.dtype)
-    return means.at[_owners(sizes)].get(mode="promise_in_bounds")
 
 
 def _segment_sums(x: jax.Array, sizes: Sequence[int]) -> jax.Array:

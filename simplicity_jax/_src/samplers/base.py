@@ -8,7 +8,6 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.objective.model import Weights
-from simplicity_jax._src.samplers.stiffness import Stiffness
 
 
 class Local(Protocol):
@@ -25,24 +24,18 @@ class Local(Protocol):
     parts: Mapping[str, Sequence[int]]  # for a vector that joins small arrays, their sizes
     nbeta: Scalar
     localization: Scalar
-    temperature: Scalar  # 1; or 0, where the default sampler descends to the mode
     dimension: Scalar | float  # how many weights move
     resolution: float  # machine epsilon of the dtype that the loss is computed in
-    stiffness: Stiffness | None  # the stiffest directions, for a sampler that `uses_stiffness`
 
     # On this step's batch:
     excess: Scalar  # nbeta (L(w) - L(mode))
     loss_gradient: Weights  # of L alone
     gradient: Weights  # of U
 
-    # In `adapt`, for a sampler that `probes`, the change:
-    batch_change: Weights  # of `gradient`, on a second, independent batch
-    probe_change: Weights  # of `gradient`, at the position plus what `probe` gives
-
     def gradient_at(self, position: Weights, batch: int = 0) -> Weights:
-        """The gradient of U anywhere. In `adapt`, batch 1 is a second, independent batch.
+        """The gradient of U anywhere. Batch 1 is a second, independent batch.
 
-        Each call compiles the model again. One inside a loop of your own counts only once.
+        Each call compiles the model again.
         """
 
     def inner(self, first: Weights, second: Weights) -> Scalar:
@@ -89,14 +82,7 @@ class Sampler(struct.PyTreeNode):
 
     adapts: ClassVar[bool] = False  # whether to call `adapt`
     full_batch: ClassVar[bool] = False  # whether every step needs all the data
-    probes: ClassVar[bool] = False  # whether to call `probe`, and take two gradients for `adapt`
-    # Whether a chain's "step_size" in `report` depends on where it has been. Chains then count in
-    # proportion to its square root, the time that a step covers.
-    follows_curvature: ClassVar[bool] = False
-    uses_stiffness: ClassVar[bool] = False
     prefers_control_variates: ClassVar[bool] = False  # also with baseline="start"
-    # The localization starts this many times too strong, and is true from a third of burn-in on.
-    release: ClassVar[int] = 1
     # False lets `burn_in` and `num_steps` be traced, so that other lengths share a program.
     static_lengths: ClassVar[bool] = True
 
@@ -110,10 +96,6 @@ class Sampler(struct.PyTreeNode):
         """The next position and state."""
         raise NotImplementedError(f"{type(self).__name__} must define step.")
 
-    def probe(self, position: Weights, state: Any, local: Local) -> Weights:
-        """The offset from `position` at which `adapt` wants `local.probe_change`."""
-        raise NotImplementedError(f"{type(self).__name__} must define probe.")
-
     def adapt(self, key: PRNGKeyArray, position: Weights, state: Any, local: Local) -> PyTree:
         """Retune the state. Called before each of the first few steps, then before every 25th."""
         return state
@@ -125,11 +107,7 @@ class Sampler(struct.PyTreeNode):
     def report(self, state: Any) -> dict[str, Array]:
         """Scalars for `result.tuned`.
 
-        "gradient_evaluations" counts gradients taken of `local.potential`, and any
+        "gradient_evaluations" counts the gradients that the sampler took for itself, and any
         "divergent_transitions" set the chain's status.
         """
         return {}
-
-    def precondition(self, state: Any, local: Local, tree: Weights) -> Weights:
-        """For a mass that is not diagonal: the symmetric map on both sides of `scales`."""
-        return tree

@@ -2,12 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -20,8 +18,6 @@ NOISE_KINDS = ("gaussian", "rademacher", "auto")
 
 # In a smaller model Gaussian draws cost little, and single weights can decide the loss.
 _AUTO_SIGNS_FROM = 1024
-# Three times in four, and once: the mean square is 1, and the mean fourth power 3.
-_USUAL_SIZE, _RARE_SIZE = (1 - (2 / 3) ** 0.5) ** 0.5, (1 + 6**0.5) ** 0.5
 
 
 def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise, dimension: Any = 0) -> Weights:
@@ -31,7 +27,7 @@ def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise, dimension: Any = 0
         draw = functools.partial(draw_noise, key, like)
         return when(is_many, lambda: draw("rademacher"), lambda: draw("gaussian"))
     if kind == "rademacher":
-        return _from_bits(key, like, 1, lambda bit: jnp.where(bit, 1.0, -1.0))
+        return _signs(key, like)
     keys = jax.random.split(key, len(like)) if len(like) > 1 else [key]
     return {
         name: jax.random.normal(bulk_key(leaf_key), like[name].shape, like[name].dtype)
@@ -39,23 +35,25 @@ def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise, dimension: Any = 0
     }
 
 
-def four_point_noise(key: PRNGKeyArray, like: Weights) -> Weights:
-    """A Gaussian's first five moments, from three random bits each.
+def byte_noise(key: PRNGKeyArray, like: list[Array]) -> list[Array]:
+    """From one random byte each, shaped to a Gaussian's first five moments.
 
-    A long step forgets all but its last few draws. With +-1 the weights would then lack a
-    Gaussian's tails, and covariances of losses would read up to a fifth low.
+    A long step forgets all but its last few draws. With lighter tails, covariances of losses
+    would then read low.
     """
+    # Words run along the last axis, which keeps the other axes' sharding.
+    shapes = [(*x.shape[:-1], -(-x.shape[-1] // 4)) for x in like]
+    counts = [math.prod(shape) for shape in shapes]
+    words, noise = jax.lax.split(random_words(bulk_key(key), (sum(counts),)), counts), []
+    for x, shape, own in zip(like, shapes, words, strict=True):
+        drawn = jax.lax.bitcast_convert_type(own.reshape(shape), jnp.uint8)
+        even = drawn.reshape(*shape[:-1], -1)[..., : x.shape[-1]].astype(x.dtype) / 127.5 - 1
+        noise.append(even * (1.314922 + 1.301688 * even**8))
+    return noise
 
-    def value(sign: Array, first: Array, second: Array) -> Array:
-        return jnp.where(sign, 1.0, -1.0) * jnp.where(first & second, _RARE_SIZE, _USUAL_SIZE)
 
-    return _from_bits(key, like, 3, value)
-
-
-def _from_bits(
-    key: PRNGKeyArray, like: Weights, num_bits: int, value: Callable[..., Array]
-) -> Weights:
-    """`value` of a few random bits for each weight; `jax.random.rademacher` spends 32.
+def _signs(key: PRNGKeyArray, like: Weights) -> Weights:
+    """From one random bit each; `jax.random.rademacher` spends 32.
 
     One draw serves all the arrays, since each is a kernel, and slow to compile.
     """
@@ -65,11 +63,10 @@ def _from_bits(
         for name, w in sorted(like.items())
     }
     counts = [math.prod(shape[:-1]) * -(-shape[-1] // 32) for shape in rows.values()]
-    drawn = random_words(bulk_key(key), (num_bits * sum(counts),))
-    words = iter(jnp.split(drawn, np.cumsum(np.repeat(counts, num_bits))[:-1]))
+    words = jax.lax.split(random_words(bulk_key(key), (sum(counts),)), counts)
     noise, places = {}, jnp.arange(32, dtype=jnp.uint32)
-    for name, (*leading, length) in rows.items():
-        bits = [(next(words).reshape(*leading, -1, 1) >> places) & 1 for _ in range(num_bits)]
-        values = value(*bits).astype(like[name].dtype)
-        noise[name] = values.reshape(*leading, -1)[..., :length].reshape(like[name].shape)
+    for (name, (*leading, length)), own in zip(rows.items(), words, strict=True):
+        bits = (own.reshape(*leading, -1, 1) >> places) & 1
+        signs = jnp.where(bits, 1.0, -1.0).astype(like[name].dtype)
+        noise[name] = signs.reshape(*leading, -1)[..., :length].reshape(like[name].shape)
     return noise

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pathlib
 import tempfile
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +14,11 @@ from jaxtyping import PRNGKeyArray, PyTree
 from simplicity_jax._src.core.checks import check_choice, count_examples
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.files import local_path
+from simplicity_jax._src.core.progress import progress_bar
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.llc.estimate import MISLEADING, UNRELIABLE, with_defaults
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.study import grid
-from simplicity_jax._src.study.bar import study_bar
 from simplicity_jax._src.study.driver import Study
 from simplicity_jax._src.study.folder import StudyFolder
 from simplicity_jax._src.study.grid import By, Checkpoint, Label
@@ -90,7 +90,7 @@ def study(
         if dry_run:
             return cost_table(opened)
         if opened.calibration and not opened.calibration.ok:
-            warnings.warn(opened.calibration.message, RuntimeWarning, stacklevel=2)
+            warn(opened.calibration.message)
         for _ in opened.run():
             pass
         table = results_table(opened)
@@ -115,7 +115,7 @@ def open_study(
         store = StudyFolder(pathlib.Path(local_path(place)).resolve())
         if not dry_run:
             store.create()
-        bar = stack.enter_context(study_bar(options.get("progress", True)))
+        bar = stack.enter_context(progress_bar("Study", "cells", options.get("progress", True)))
         given: Any = {"is_shared": path is not None, "executor": executor, "bar": bar}
         opened = Study(key, loss_fn, checkpoints, by, options, store, **given)
         stack.callback(opened.work.forget)
@@ -158,4 +158,4 @@ def _warn(table: "xarray.Dataset") -> None:
             named = "; ".join(map(str, cells)) + "; ..." * (len(places) > _MOST_NAMED)
             message = table["message"].values[tuple(places[0])]
             where = f"In {len(places)} of {flags.size} cells ({named})"
-            warnings.warn(f"{finding} {where}. The first: {message}", category, stacklevel=3)
+            warn(f"{finding} {where}. The first: {message}", category)

@@ -1,18 +1,17 @@
-"""What a run will cost, from a rehearsal of its tape."""
+"""What a run will cost, from two blocks of its steps."""
 
+import dataclasses
 import sys
 import time
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import psutil
 
 from simplicity_jax._src.llc.plan import Plan
-from simplicity_jax._src.llc.run.host import Host, Listener, Shared
-from simplicity_jax._src.llc.stages import Cue, Stage
+from simplicity_jax._src.llc.site import Site
 
-_TIMINGS = 2  # of each kind of row; the shortest counts
+_TYPICAL_STEPS = 500  # of a run that ends when it is precise
 
 
 class Cost(NamedTuple):
@@ -22,48 +21,38 @@ class Cost(NamedTuple):
     memory: int  # bytes
 
 
-class _Rehearsal(Host):
-    """Plays the first rows of each kind, and only counts the others."""
-
-    def __init__(self, plan: Plan, timings: int) -> None:
-        super().__init__(plan.layout, plan.feed, plan.start())
-        self._timings = timings
-        self._played: dict[Any, list[tuple[float, int]]] = {}  # seconds and gradients
-        self._counts: dict[Any, int] = {}
-        self._shared: dict[Any, Any] = {}  # stale answers at the anchor, which cost the same to use
-        self.play(plan.preparation())
-        self.play(plan.chains())
-
-    def play_row(self, stage: Stage, cue: Cue, listener: Listener, shared: Shared = None) -> None:
-        # Where the host calls for every step, one step tells the cost of any number.
-        repeats = int(cue.count) if self.stepwise else 1
-        cue = cue._replace(count=cue.count // np.int32(repeats))
-        shares = cue.spread and self.shares_between_rounds
-        follows = shares and cue.first_chain // self.layout.round_size % self.layout.in_lockstep
-        kind = stage, int(cue.count), bool(follows)
-        self._counts[kind] = self._counts.get(kind, 0) + repeats
-        if len(played := self._played.setdefault(kind, [])) < self._timings:
-            began, spent, logs = time.perf_counter(), self.spent, []
-            shared = self._shared if follows else {} if shares else None
-            super().play_row(stage, cue, lambda *found: logs.append(found[2]), shared)
-            self._shared |= shared or {}
-            jax.block_until_ready((self.state, logs))
-            played.append((time.perf_counter() - began, self.spent - spent))
-
-    def total(self) -> tuple[float, int]:
-        least = {kind: min(played) for kind, played in self._played.items()}
-        seconds = sum(count * least[kind][0] for kind, count in self._counts.items())
-        return seconds, int(sum(count * least[kind][1] for kind, count in self._counts.items()))
-
-
 def rehearse(plan: Plan) -> Cost:
-    """It takes some hundred gradients, and compiles the programs that the run itself then uses."""
-    began = time.perf_counter()
-    _Rehearsal(plan, _TIMINGS)
-    cold = time.perf_counter()
-    seconds, gradients = _Rehearsal(plan, _TIMINGS).total()
-    compiling = max(2 * cold - began - time.perf_counter(), 0)
-    return Cost(gradients, seconds, compiling, _peak_memory(plan.layout.placement.device))
+    """It compiles the steps that the run itself then takes."""
+    began, schedule = time.perf_counter(), plan.schedule
+    site = Site(plan)
+    sizes = site.survey.extent.sizes
+    run = site.run(
+        dataclasses.replace(plan, observables={}),
+        site.setting(plan.localization, plan.relative, sizes),
+    )
+    progress, times = run.start(), []
+    for _ in range(2):
+        block = run.start() if progress.clock.step == schedule.num_steps else progress
+        started, step = time.perf_counter(), block.clock.step
+        progress = jax.block_until_ready(run.advance(block))
+        times.append((time.perf_counter() - started) / (progress.clock.step - step))
+    steps = min(_TYPICAL_STEPS, schedule.num_steps) if schedule.precision else schedule.num_steps
+    compiling = time.perf_counter() - began - 2 * times[1] * (progress.clock.step - step)
+    if plan.finds_mode and not plan.is_adaptive:
+        steps += min(_TYPICAL_STEPS, schedule.num_steps // 2)
+    seconds = steps * times[1] + len(schedule.draw_steps) * plan.num_chains * _observing(site, plan)
+    gradients = steps * (plan.num_chains + plan.layout.groups)
+    memory = _peak_memory(plan.layout.placement.device)
+    return Cost(gradients, float(seconds), max(float(compiling), 0), memory)
+
+
+def _observing(site: Site, plan: Plan) -> float:
+    """The seconds for one draw of one chain."""
+    run = site.run(plan, site.setting(1, False, site.sizes(False)))
+    for _ in range(2):
+        began = time.perf_counter()
+        jax.block_until_ready(run.observe(run.target.objective.origin))
+    return time.perf_counter() - began
 
 
 def _peak_memory(device: Any) -> int:

@@ -19,16 +19,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from simplicity_jax._src.core.keys import check_key
-from simplicity_jax._src.io.identity import Identity, Record, fingerprint, identify
-from simplicity_jax._src.llc.analyses.calibrate import first_batch_size
+from simplicity_jax._src.core.progress import Bar
+from simplicity_jax._src.io import upgrade
+from simplicity_jax._src.io.identity import Identity, Record, fingerprint
 from simplicity_jax._src.llc.analyses.calibration import Calibration
-from simplicity_jax._src.llc.arguments import read_nbeta, read_sampler, with_fixed_length
 from simplicity_jax._src.llc.estimate import quietly, with_defaults
 from simplicity_jax._src.llc.localization import Relative, read_localization
-from simplicity_jax._src.llc.plan import Plan, make_plan
+from simplicity_jax._src.llc.plan import Plan, make_plan, read_nbeta, read_sampler
+from simplicity_jax._src.llc.resuming import identify_run
 from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.study import folder, grid, jobs
-from simplicity_jax._src.study.bar import Bar
 from simplicity_jax._src.study.cost import Cost, rehearse
 from simplicity_jax._src.study.grid import WHOLE, By, Checkpoint, Label
 from simplicity_jax._src.study.jobs import Cell, Job, Outcome
@@ -36,7 +36,7 @@ from simplicity_jax._src.study.jobs import Cell, Job, Outcome
 _FEWEST_JOBS = 64  # past that many cells, a job takes several and so loads and compiles less often
 _CALIBRATED_GAMMA = Relative(100.0)  # typical, for a forecast
 _POLL = 0.2  # seconds
-_LAYOUT = {"devices", "chains_at_once", "driver", "checkpoint_dir", "checkpoint_every", "progress"}
+_LAYOUT = {"devices", "chains_at_once", "checkpoint_dir", "checkpoint_every", "progress"}
 _ARITHMETIC = "compute_dtype", "matmul_precision"
 _IN_THE_PROBLEM = {"key", "loss_fn", "params", "data", "mask", "n", "observables"}
 
@@ -70,17 +70,13 @@ class Study:
     ) -> None:
         self.checkpoints, self.store, self._executor, self.bar = checkpoints, store, executor, bar
         words = np.asarray(jax.random.key_data(check_key(key)))
-        fixed = with_fixed_length(options)
-        self.work = jobs.Work(uuid.uuid4().hex, words, loss_fn, by, fixed, is_shared)
+        self.work = jobs.Work(uuid.uuid4().hex, words, loss_fn, by, options, is_shared)
         self.subjects: dict[Label, Subject] = {}
         self.unread: dict[Label, Exception] = {}
         self.calibration: Calibration | None = None
         self.failures: dict[Cell, str] = {}
         # The digest under which an older release may have stored a cell, or None.
         self.older_digest: Callable[[Cell], str | None] = lambda cell: None
-        self.keeps_steps = (
-            options.get("num_steps") is not None
-        )  # or else the calibration chooses them
         self._load = functools.lru_cache(1)(lambda step: checkpoints[step].load())
         self._costs: dict[Any, Cost] = {}
 
@@ -137,7 +133,9 @@ class Study:
             return
         search = self._search()
         problems = {name for x in self.subjects.values() for name in x.problems.values()}
-        found = self.store.calibration(folder.digest_of(search.notes["identity"]), problems)
+        records = search.notes["identity"], upgrade.study_record(search.notes["identity"])
+        stored = (self.store.calibration(folder.digest_of(x), problems) for x in records)
+        found = next(filter(None, stored), None)
         if found is None and may_search:
             self.bar.begin("compiling")
             if seconds := sum(self._seconds_if_shown(self.cells).values()):
@@ -154,17 +152,19 @@ class Study:
 
     def adopt(self, found: Calibration) -> None:
         options = self.work.options
-        steps = {"num_steps": options["num_steps"]} if self.keeps_steps else {}
-        if not steps and (options.get("burn_in") or 0) >= found.num_steps:
-            steps = {"num_steps": 2 * options["burn_in"]}
+        chosen = {name: x for name, x in found.options.items() if options.get(name) is None}
+        if (options.get("burn_in") or 0) >= (chosen.get("num_steps") or math.inf):
+            chosen["num_steps"] = 2 * options["burn_in"]
         self.calibration, self._costs = found, {}
-        self.work = dataclasses.replace(self.work, options=options | found.options | steps)
+        self.work = dataclasses.replace(self.work, options=options | chosen)
 
     def stem(self, cell: Cell) -> pathlib.Path:
-        if (older := self.older_digest(cell)) and self.store.holds(older):
-            return self.store.stem(older)
+        record = self._record(cell)
+        for older in (self.older_digest(cell), folder.digest_of(upgrade.study_record(record))):
+            if older and self.store.holds(older):
+                return self.store.stem(older)
         labels = cell.step, cell.data, *([] if cell.part == WHOLE else [cell.part])
-        return self.store.stem(folder.digest_of(self._record(cell)), *labels)
+        return self.store.stem(folder.digest_of(record), *labels)
 
     def is_stored(self, cell: Cell) -> bool:
         probes = self.checkpoints[cell.step].probes
@@ -214,7 +214,7 @@ class Study:
             return 0, 0.0
         search = self._search()
         cost = self.cost(Cell(self._calibrated_on()[0], search.part, self.data[0]))
-        runs = 1 + len(search.sources) / 2
+        runs = 1 + 2 * len(search.sources)  # a rung is about half a run
         return int(runs * cost.gradients), runs * cost.seconds
 
     def _read(self, step: Label, keep: bool) -> Subject:
@@ -223,10 +223,7 @@ class Study:
         for name, data in checkpoint.data.items():
             plan = grid.probing_plan(work.key, work.loss_fn, model, data, work.options)
             settings = {name: plan.settings[name] for name in ("n", *_ARITHMETIC)}
-            words, mapped = plan.team.key, plan.feed and plan.feed.arrays
-            record = identify(
-                words, plan.objective, plan.first_batch, mapped, None, {}, settings
-            ).record
+            record = identify_run(plan, None, settings).record
             problems[name] = self.store.problem(record, keep)
             is_finite &= bool(np.isfinite(record["probes"][0][0]))
         masks = grid.parts_of(
@@ -258,13 +255,7 @@ class Study:
         return make_plan(work.key, work.loss_fn, model, data.examples, with_defaults(given))
 
     def _likely_options(self) -> dict[str, Any]:
-        options = self.work.options
-        if self.is_settled:
-            return options
-        plan = self._plan(Cell(next(iter(self.subjects)), WHOLE, self.data[0]), options)
-        is_cut = plan.objective.data.indexed and not plan.objective.data.whole
-        size = options.get("batch_size") or (first_batch_size(plan) if is_cut else None)
-        return options | {"localization": _CALIBRATED_GAMMA, "batch_size": size}
+        return self.work.options | ({} if self.is_settled else {"localization": _CALIBRATED_GAMMA})
 
     def _record(self, cell: Cell) -> Record:
         subject, data = self.subjects[cell.step], self.checkpoints[cell.step].data[cell.data]

@@ -16,9 +16,9 @@ from jaxtyping import Array, Float, PyTree
 from simplicity_jax._src.core.checks import Scalar, check_callable, count_examples, widen
 from simplicity_jax._src.core.convolutions import with_plain_convolutions
 from simplicity_jax._src.llc.analyses.influence import susceptibility_from
-from simplicity_jax._src.llc.arguments import read_sampler, read_schedule
 from simplicity_jax._src.llc.estimate import estimate_llc, with_defaults
 from simplicity_jax._src.llc.judging.result import LLCResult
+from simplicity_jax._src.llc.schedule import read_schedule
 from simplicity_jax._src.objective.weighted import Weighted
 
 _ROWS_AT_ONCE = 16
@@ -47,7 +47,7 @@ class Probes:
 
     def thin(self, options: Mapping[str, Any]) -> int:
         given = with_defaults(options)
-        schedule = read_schedule(given, {}, read_sampler(given["sampler"]))
+        schedule = read_schedule(given, None, is_pinned=True)
         return given["thin"] or math.ceil((schedule.num_steps - schedule.burn_in) / self.num_draws)
 
     def draws(self, stem: pathlib.Path, result: LLCResult) -> tuple[Array, Array]:
@@ -72,11 +72,12 @@ class Draws(NamedTuple):
 def read_draws(result: LLCResult, sample: Any, probes: Any) -> Draws:
     settings = result.settings
     rise = np.where(np.isnan(result.per_chain)[:, None], np.nan, result.trace / result.nbeta)
-    steps = np.arange(rise.shape[1])[settings["burn_in"] :: settings["thin"]]
+    now, before, earlier = (
+        np.take_along_axis(rise, abs(result.draw_steps - lag), 1) for lag in range(3)
+    )
     # Covariances fall as the square of a short lag, so these two extrapolate to a lag of zero.
-    earlier = (4 * rise[:, abs(steps - 1)] - rise[:, abs(steps - 2)]) / 3
-    twin = rise[:, steps] if settings["batch_size"] == settings["n"] else earlier
-    return Draws(rise[:, steps], twin, float(result.baseline_loss), sample, probes)
+    twin = now if settings["batch_size"] == settings["n"] else (4 * before - earlier) / 3
+    return Draws(now, twin, float(result.baseline_loss), sample, probes)
 
 
 def susceptibilities(part: Draws, whole: Draws) -> tuple[np.ndarray, np.ndarray]:

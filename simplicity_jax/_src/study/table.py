@@ -97,8 +97,9 @@ def _forecast(totals: dict[str, Any], study: Study) -> str:
         f"{totals['memory'] / 2**30:.1f} GiB of memory."
     )
     if totals["will_calibrate"]:
-        message += " That includes the calibration"
-        message += "." if study.keeps_steps else ", which may choose a shorter or a longer run."
+        message += " That includes the calibration."
+    if study.work.options.get("num_steps") is None:
+        message += " A run ends when it is precise, so it may be several times shorter or longer."
     if study.unread:
         message += f" These models could not be read: {list(study.unread)}."
     return message

@@ -1,6 +1,5 @@
 """Telling change from noise."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +10,11 @@ from jaxtyping import Array, Bool, Float
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.degree.result import EDResult
 from simplicity_jax._src.io.studies import Result
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.judging.statistics import standard_error
+from simplicity_jax._src.llc.judging.statistics import Draws, mean, standard_error
 
 _ED_PRECISION = {"num_paths", "matmul_precision"}  # the other settings define the quantity
 _TWO_ERRORS = 0.0455  # the chance of a normal value beyond two standard errors
@@ -57,7 +57,7 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
     if not is_traced(every) and not alike.all():
         changed = dict.fromkeys(name for x in every for name in differences(every[0], x))
         problem = f"These results differ in {', '.join(changed)}, so they cannot be compared."
-        warnings.warn(f"{problem} Measure all at the same settings.", RuntimeWarning, stacklevel=2)
+        warn(f"{problem} Measure all at the same settings.")
     ok = jnp.stack(jnp.broadcast_arrays(alike, *(x.ok for x in every))).all(0)
     return Comparison(difference, stderr, differs, ok)
 
@@ -89,25 +89,28 @@ def _agreements(first: Any, second: Any) -> dict[str, Any]:
     }
 
 
-def _of_pair(first: Result, second: Result) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
+def _of_pair(first: Any, second: Any) -> tuple[Scalar, Scalar, Bool[Array, ""]]:
     if np.ndim(first.ok) or np.ndim(second.ok):
         axes = tuple(0 if np.ndim(result.ok) else None for result in (first, second))
         return jax.vmap(_of_pair, axes)(first, second)
     stderr = jnp.hypot(first.stderr, second.stderr)
-    one, other = _draws(first), _draws(second)
-    if one.shape == other.shape and isinstance(first, EDResult):
-        stderr = jnp.std(other - one, ddof=1) / len(one) ** 0.5
-    elif one.shape == other.shape:
-        stderr *= _unshared(one, other)
+    if isinstance(first, EDResult) and first.per_path.shape == second.per_path.shape:
+        stderr = jnp.std(second.per_path - first.per_path, ddof=1) / len(first.per_path) ** 0.5
+    elif isinstance(first, LLCResult) and first.trace.shape == second.trace.shape:
+        stderr *= _unshared((first.trace, first.step_weights), (second.trace, second.step_weights))
     difference = jnp.asarray(reading(second)[0] - reading(first)[0])
     return difference, stderr, jnp.abs(difference) > 2 * stderr
 
 
 @jax.jit
-def _unshared(one: Float[Array, "chain draw"], other: Float[Array, "chain draw"]) -> Scalar:
-    """The share of two runs' errors that does not cancel through their common key."""
-    kept = jnp.ones(len(one), bool)
-    first, second, both = (standard_error(x, kept) for x in (one, other, other - one))
+def _unshared(*runs: tuple[Draws, Draws]) -> Scalar:
+    """The share of two runs' errors that does not cancel through their common key.
+
+    Each is a trace with its weights. Steps that only one of them keeps share nothing.
+    """
+    misses = [jnp.where(weights > 0, x - mean(x, weights), 0) * weights for x, weights in runs]
+    counts = runs[0][1] + runs[1][1] > 0
+    first, second, both = (standard_error(x, counts) for x in (*misses, misses[1] - misses[0]))
     share = both / jnp.hypot(first, second)
     return jnp.where(jnp.isfinite(share), share, 1)
 
@@ -127,9 +130,3 @@ def _welch(*groups: list[tuple[Scalar, Scalar]]) -> tuple[Scalar, Scalar, Bool[A
         degrees / 2, 0.5, degrees / (degrees + difference**2 / variance)
     )
     return difference, jnp.sqrt(variance), chance < _TWO_ERRORS
-
-
-def _draws(result: Result) -> jax.Array:
-    if isinstance(result, EDResult):
-        return result.per_path
-    return result.trace[:, result.settings["burn_in"] :]

@@ -43,7 +43,7 @@ def to_xarray(result: Any) -> "xarray.Dataset":
         ends = dict(zip(("low", "high"), study.local_range or (), strict=False))
         names = ("gamma", "relative", "nbeta", "batch_size", "num_steps", "status", "ok")
         columns = {name: ("trial", values) for name, values in study.trials.items()}
-        chosen = {name: getattr(study, name) + 0 for name in names}
+        chosen = netcdf_attributes({name: getattr(study, name) for name in names})
         return xarray.Dataset(columns, attrs=chosen | ends | _VERSIONS)
     found = _of_history(flat_history(study)) if is_history(study) else _stacked(study, "part")
     return found.assign_attrs(_VERSIONS)
@@ -111,14 +111,15 @@ def _of_result(result: Result) -> "xarray.Dataset":
         return xarray.Dataset(variables, {"degree": np.arange(len(result.spectrum))}, attributes)
 
     settings = result.settings
-    steps = np.arange(settings["burn_in"], settings["num_steps"], settings["thin"] or 1)
+    steps = np.array(result.kept_steps[:: settings["thin"]])
     coordinates = {
         "chain": np.arange(settings["num_chains"]),
         "draw": np.arange(len(steps)),
         "step": ("draw", steps),
         "status": ("chain", result.status),
     }
-    draws: dict[str, Any] = {"trace": (("chain", "draw"), result.trace[:, steps])}
+    trace = np.take_along_axis(result.trace, result.draw_steps, 1)
+    draws: dict[str, Any] = {"trace": (("chain", "draw"), trace)}
     leaves, anchors = named_leaves(result.observables), named_leaves(result.at_baseline)
     for path, leaf in leaves.items():
         name = _allowed(path)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
     """Each chain's trace with its status, the burn-in and the estimate."""
-    ax, trace, burn_in = axes_or_new(ax), np.asarray(result.trace), result.settings["burn_in"]
+    ax, trace, burn_in = axes_or_new(ax), np.asarray(result.trace), result.kept_steps.start
     if trace.ndim != 2:
         raise ValueError("result is a batch. Pick one: jax.tree.map(lambda x: x[i], result).")
     status, labelled = np.asarray(result.status), len(trace) <= 8

@@ -1,7 +1,6 @@
 """The LLC that the Hessian alone would give, by stochastic Lanczos quadrature."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -19,8 +18,9 @@ from simplicity_jax._src.core.checks import (
     check_positive,
     check_size,
 )
-from simplicity_jax._src.llc.arguments import read_nbeta
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.llc.localization import Localization, read_localization
+from simplicity_jax._src.llc.plan import read_nbeta
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.toolkit.surface import Surface, Tridiagonal
 
@@ -127,7 +127,7 @@ def quadratic_llc(
         try:
             result.check()
         except RuntimeError as cause:
-            warnings.warn(f"This value is not reliable. {cause}", RuntimeWarning, stacklevel=2)
+            warn(f"This value is not reliable. {cause}")
     return result
 
 

@@ -16,7 +16,10 @@ from simplicity_jax._src.core.checks import Scalar, check_count, check_size
 from simplicity_jax._src.core.control import is_traced, vary_like
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.programs import jit_for_recent
-from simplicity_jax._src.llc import choosing
+from simplicity_jax._src.llc.estimate import with_defaults
+from simplicity_jax._src.llc.localization import Relative
+from simplicity_jax._src.llc.plan import make_plan
+from simplicity_jax._src.llc.site import Site
 from simplicity_jax._src.objective.cost import count
 from simplicity_jax._src.objective.data import Batch, Feed, fill, open_data
 from simplicity_jax._src.objective.masks import select_weights
@@ -54,9 +57,10 @@ class Surface:
         selection = select_weights(mask, params)
         self.objective, _ = build_objective(loss_fn, params, selection, opened)
         if in_own_units:
-            self.objective = choosing.in_own_units(
-                loss_fn, params, data, batch_size=opened.batch_size, mask=mask
-            )
+            options = {"localization": Relative(1.0), "nbeta": 1.0, "mask": mask}
+            options = with_defaults(options | {"batch_size": opened.batch_size})
+            site = Site(make_plan(self.key, loss_fn, params, data, options))
+            self.objective = site.objective_in(site.sizes())
         self.origin, self.traced = self.objective.origin, is_traced(self.key, self.objective)
         first = Batch(None if opened.whole else np.arange(opened.batch_size, dtype=np.int32))
         num_losses = self.objective.survey(first := fill(feed, first)).num_losses

@@ -1,7 +1,7 @@
 """Measuring along a training run."""
 
+import inspect
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -10,13 +10,13 @@ from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_callable, check_count
 from simplicity_jax._src.core.keys import check_key
-from simplicity_jax._src.core.reporting import flat_metrics
+from simplicity_jax._src.core.reporting import flat_metrics, warn
 from simplicity_jax._src.io import training
 from simplicity_jax._src.io.folder import as_folder
 from simplicity_jax._src.io.history import HistoryFile, weights_fingerprint
 from simplicity_jax._src.io.studies import History, Result, flat_history, flat_row
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.localization import holding
+from simplicity_jax._src.llc.localization import Localization
 from simplicity_jax._src.toolkit.comparison import differences, reading
 from simplicity_jax._src.toolkit.repeats import changes, other_settings, reproduces
 
@@ -37,8 +37,8 @@ class Tracker:
     Sharing the random numbers keeps the curves smooth. Each measure compiles once, as long as it
     passes the same `loss_fn` or `apply_fn` object on.
 
-    A curve holds one quantity along one run. Where a measure leaves `localization` or `baseline`
-    to the library, it keeps those of its first result. A measure that has changed is refused by a
+    A curve holds one quantity along one run. A measure with a third argument, named
+    `localization`, gets None there at first, and then the gamma of its first result. A measure that has changed is refused by a
     `ValueError`, whose `results` holds what it gave. When training goes back and comes to other
     weights, the steps from there on leave the history, of which a copy is kept.
 
@@ -158,14 +158,17 @@ class Tracker:
         results = {}
         for name in (name for name in self._measures if name in names):
             last = next((row[name] for row in reversed(self.history.values()) if name in row), None)
-            with holding(_setting(last)) as choices:
-                results[name] = self._measures[name](self._key, params)
-            if choices and not _estimates(results[name]):
-                warnings.warn(
-                    f"The measure {name!r} leaves localization to the library and gives only a "
-                    "number, so its curve may mix values of gamma. Return the whole result, or "
-                    "pass localization.",
-                    stacklevel=4,
+            measure = self._measures[name]
+            takes_setting = "localization" in inspect.signature(measure).parameters
+            held = {"localization": _shared_gamma(last)} if takes_setting else {}
+            results[name] = measure(self._key, params, **held)
+            chose = any(np.any(x.plan.get("chose_localization")) for x in _estimates(results[name]))
+            if chose and not takes_setting and last is None:
+                warn(
+                    f"The measure {name!r} leaves localization to the library, which may choose "
+                    "another at a later step. That step would be refused. Give the measure a third "
+                    "argument, named localization, and pass it on.",
+                    UserWarning,
                 )
         return results
 
@@ -224,7 +227,7 @@ class Tracker:
         if notice:
             reason = "are of other weights, and have left it" if others else "are measured again"
             steps = f"Steps of the history from {min(others, default=step)} on"
-            warnings.warn(f"{steps} {reason}. {notice}", stacklevel=4)
+            warn(f"{steps} {reason}. {notice}", UserWarning)
 
     def _set_aside(self, lost: list[tuple[int, str]]) -> str | None:
         """Copies the history, unless the last copy holds these entries. Says where it is."""
@@ -240,14 +243,13 @@ def _estimates(result: Any) -> list[LLCResult]:
     return [x for x in flat_row({"": result}).values() if isinstance(x, LLCResult)]
 
 
-def _setting(result: Any) -> dict[str, Any]:
-    """What all the estimates of a measurement share."""
+def _shared_gamma(result: Any) -> Localization | None:
+    """That of all the estimates of a measurement, if they have one."""
     if not (found := _estimates(result)) or any(np.ndim(x.llc) for x in found):
-        return {}
-    first = found[0].replace(relative=np.asarray(found[0].relative))  # NumPy compiles nothing
-    setting = {"localization": first.gamma, "baseline": first.settings["baseline"]}
-    varied = {name for other in found[1:] for name in differences(found[0], other)}
-    return {name: x for name, x in setting.items() if name not in varied}
+        return None
+    if any("localization" in differences(found[0], other) for other in found[1:]):
+        return None
+    return found[0].replace(relative=np.asarray(found[0].relative)).gamma  # NumPy compiles nothing
 
 
 def _metrics(results: Row) -> dict[str, float]:

@@ -10,6 +10,7 @@ from simplicity_jax._src.llc.judging.advice import Spelling, as_argument
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import Localization, Relative
+from simplicity_jax._src.llc.schedule import ORDINARY_STEPS
 
 
 class Calibration(struct.PyTreeNode):
@@ -18,13 +19,13 @@ class Calibration(struct.PyTreeNode):
     Attributes:
       gamma: the chosen strength of the localization; relative if `relative` is set.
       local_range: the least and the greatest gamma that was `LOCAL` for every model; or None.
-      nbeta, batch_size, num_steps: as chosen.
+      nbeta, batch_size: as chosen.
+      num_steps: as given; None lets each estimate run until it is precise.
       status: the `Status` code of the last estimate that checked the choice.
       trials: a column for each of "model", "gamma", "nbeta", "num_steps", "llc", "stderr",
         "status", "regime", "prior_ratio", "relative_distance", "loss_share", "explored",
         "gradient_evaluations" and "is_check". Model 0 is `params`. A row is a rung of a walk,
-        whose "llc" is a quick reading that may be high by the drop from w* to the mode; or, where
-        "is_check" is set, a full estimate.
+        whose "llc" is a rough reading; or, where "is_check" is set, a full estimate.
     """
 
     gamma: float
@@ -34,7 +35,7 @@ class Calibration(struct.PyTreeNode):
     trials: dict[str, Shaped[np.ndarray, " trial"]]
     relative: bool = struct.field(pytree_node=False)
     batch_size: int = struct.field(pytree_node=False)
-    num_steps: int = struct.field(pytree_node=False)
+    num_steps: int | None = struct.field(pytree_node=False)
 
     @property
     def ok(self) -> bool:
@@ -61,8 +62,7 @@ class Calibration(struct.PyTreeNode):
             checked = f" The run that checked it was {fault.name}: {fault.message}" if fault else ""
             return f"This setting is LOCAL for every model.{checked}"
         trials = self.trials
-        # Above its first rung, only the localization holds a model's chains.
-        verdicts = dict.fromkeys(trials["model"].tolist(), Regime.CURVATURE_ONLY.name)
+        verdicts = {}
         for row in np.flatnonzero(
             np.isclose(trials["nbeta"], self.nbeta) & (trials["gamma"] == self.gamma)
         ):
@@ -73,7 +73,7 @@ class Calibration(struct.PyTreeNode):
         found = ", ".join(f"model {i} is {name}" for i, name in verdicts.items() if name != "LOCAL")
         is_unsettled = not {regime.name for regime in Regime if regime} & set(verdicts.values())
         change = (
-            ("num_steps", 4 * self.num_steps)
+            ("num_steps", 4 * (self.num_steps or ORDINARY_STEPS))
             if is_unsettled
             else ("nbeta", float(f"{10 * self.nbeta:.2g}"))
         )

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from simplicity_jax._src.core.checks import check_size, widen
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.judging.statistics import standard_error
+from simplicity_jax._src.llc.judging.statistics import resample, standard_error
 
 if TYPE_CHECKING:
     import xarray
@@ -51,7 +51,7 @@ def influence(
     Reference: Kreer et al., arXiv 2509.26544.
     """
     _check_labels(losses, queries, _DRAWS)
-    first, second = _as_array(losses), _as_array(queries)
+    first, second = as_draws(losses), as_draws(queries)
     if min(first.ndim, second.ndim) < 2 or first.shape[:2] != second.shape[:2]:
         raise ValueError(
             "losses and queries must lead with the same (chain, draw) axes, as observables of one "
@@ -157,7 +157,7 @@ def susceptibility(
     _check_one_posterior(component, full)
     axes = [name for name in getattr(part[1], "dims", ()) if name not in _DRAWS]
     _check_labels(part[1], whole[1], axes)
-    part, whole = ((_as_array(mean), _as_array(each, axes)) for mean, each in (part, whole))
+    part, whole = ((as_draws(mean), as_draws(each, axes)) for mean, each in (part, whole))
     if part[1].shape[2:] != whole[1].shape[2:]:
         raise ValueError(
             f"Both runs need the same probes; got {part[1].shape[2:]} and {whole[1].shape[2:]}."
@@ -193,7 +193,7 @@ def susceptibility_from(
 
 
 def _error(draws: Float[Array, "chain draw columns"], kept: Array) -> Float[Array, " columns"]:
-    return jax.vmap(standard_error, (2, None))(jnp.where(kept[:, None, None], draws, 0), kept)
+    return jax.vmap(standard_error, (2, None))(draws, kept[:, None])
 
 
 def _at_baseline(run: Any, loss: str) -> Any:
@@ -220,7 +220,7 @@ def _check_one_posterior(component: Any, full: Any) -> None:
             )
 
 
-def _as_array(x: Any, further: Sequence[str] = ()) -> Array:
+def as_draws(x: Any, further: Sequence[str] = ()) -> Array:
     """With named axes in the order chain, draw, `further`, and the rest as they stand."""
     if not hasattr(x, "dims"):
         return jnp.asarray(x)
@@ -229,7 +229,12 @@ def _as_array(x: Any, further: Sequence[str] = ()) -> Array:
             f"An array with the axes {x.dims} has none named {missing[0]!r}. Rename an axis, or "
             "select with a list, which keeps it."
         )
-    return jnp.asarray(np.asarray(x.transpose(*_DRAWS, *further, ...)))  # xarray reads lazily
+    values = np.asarray(x.transpose(*_DRAWS, *further, ...))  # xarray reads lazily
+    if "weight" in x.coords:  # a store of losses holds its draws as they came
+        with np.errstate(invalid="ignore"):
+            picks = resample(np.asarray(x.coords["weight"].transpose(*_DRAWS)))
+        values = values[np.arange(len(values))[:, None], picks]
+    return jnp.asarray(values)
 
 
 def _check_labels(first: Any, second: Any, axes: Sequence[str]) -> None:

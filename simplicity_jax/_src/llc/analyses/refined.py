@@ -1,7 +1,6 @@
 """The LLC of each layer, and of each attention head."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_count
 from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.llc.choosing import shared_localization
-from simplicity_jax._src.llc.estimate import MISLEADING, UNRELIABLE, estimate_llc, quietly
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly, shared_localization, warn_of
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import (
@@ -150,16 +148,9 @@ def _estimate_each(
         with quietly():
             result = estimate_llc(key, loss_fn, params, data, mask=mask(), **options)
         if not is_traced(result):
-            _warn(name, result)
+            warn_of(result, f"In {name}: ")
         results[name] = result
     return results
-
-
-def _warn(part: str, result: LLCResult) -> None:
-    if not result.ok:
-        warnings.warn(f"{UNRELIABLE} In {part}: {result.message}", RuntimeWarning, stacklevel=4)
-    elif result.regime:
-        warnings.warn(f"{MISLEADING} In {part}: {result.message}", UserWarning, stacklevel=4)
 
 
 def _mask(leaves: dict[str, Leaf], moving: dict[Path, Any]) -> Any:

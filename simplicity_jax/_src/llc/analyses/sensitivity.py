@@ -12,11 +12,10 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from simplicity_jax._src.core.checks import check_positive
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.io.folder import as_folder
-from simplicity_jax._src.llc.arguments import with_fixed_length
-from simplicity_jax._src.llc.choosing import shared_localization
-from simplicity_jax._src.llc.estimate import estimate_llc, quietly
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly, shared_localization
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.localization import Relative, read_localization
+from simplicity_jax._src.llc.schedule import ORDINARY_STEPS
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.samplers.base import Sampler
@@ -63,7 +62,8 @@ def llc_sensitivity(
         )
     if options.get("tolerance") is not None:
         raise ValueError("The runs of a grid have one length. Pass num_steps, not tolerance.")
-    data, options = read_once(data, with_fixed_length(options))
+    steps = ORDINARY_STEPS if options.get("num_steps") is None else options["num_steps"]
+    data, options = read_once(data, options | {"num_steps": steps})
     folder = options.pop("checkpoint_dir", None)
     if localization is None:
         lowest = None if nbeta is None else _axis("nbeta", nbeta).min()

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from simplicity_jax._src.llc.judging.checks import MAX_STDERR, is_short_of_equilibrium, scale_of
+from simplicity_jax._src.llc.judging.reading import MAX_STDERR, is_short_of_equilibrium, scale_of
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Status, gravest
 
@@ -58,7 +58,7 @@ def remedy(result: Any) -> tuple[str, Any] | None:
     if status == Status.DIVERGENT_TRANSITIONS:
         return "sampler", None
     if status == Status.NOISY_GRADIENTS:
-        if result.plan.get("control_variates") or not result.plan.get("exact_pass"):
+        if is_default or result.plan.get("control_variates"):
             return "batch_size", min(4 * settings["batch_size"], settings["n"])
         return "control_variates", True
     if status == Status.NOT_A_MINIMUM and settings["baseline"] == "start":
@@ -70,6 +70,8 @@ def remedy(result: Any) -> tuple[str, Any] | None:
     if status == Status.ROUNDING:
         if settings["compute_dtype"]:
             return "compute_dtype", None
+        if settings["matmul_precision"] != "highest":
+            return "matmul_precision", "highest"
         # Far out, the posterior of a deep network does not fit in float32.
         return (
             _localization(result, 10)
@@ -81,7 +83,7 @@ def remedy(result: Any) -> tuple[str, Any] | None:
         factor = min(0.1, 2 * result.llc) if result.llc > 0 else 0.1
         return _localization(result, factor) if result.regime else None
     if (factor := _more_steps(result)) <= _MOST_STEPS or status == Status.IMPRECISE:
-        return "num_steps", settings["num_steps"] * 2 ** math.ceil(math.log2(min(factor, 2**10)))
+        return "num_steps", result.kept_steps.stop * 2 ** math.ceil(math.log2(min(factor, 2**10)))
     return _localization(result, factor) if is_default else ("sampler", None)
 
 
@@ -91,7 +93,7 @@ def _more_steps(result: Any) -> float:
     with np.errstate(all="ignore"):
         tolerated = result.settings.get("tolerance", np.inf) * abs(llc)
         allowed = np.fmin(MAX_STDERR * scale_of(llc), tolerated)
-        factors = [2, 2 * (result.stderr / allowed) ** 2, 400 / result.settings["num_steps"]]
+        factors = [2, 2 * (result.stderr / allowed) ** 2, 400 / result.kept_steps.stop]
         factors.append(4 * (gravest(result.status) == Status.NOT_SETTLED))
         if is_short_of_equilibrium(found.explored, found.explored_stderr):
             # The soft directions fill as 1 - exp(-t), and the start of the kept half needs t = 3.

@@ -35,12 +35,10 @@ _MESSAGES = {
 }
 
 
-def shares(rise: Any, distance: Any, nbeta: Any, fall: Any, norm: Any) -> tuple[Scalar, Scalar]:
+def shares(rise: Any, distance: Any, fall: Any, norm: Any) -> tuple[Scalar, Scalar]:
     """The loss share and the relative distance. Each is NaN where it has nothing to go by."""
-    xp = rise.__array_namespace__()
-    return rise / (nbeta * xp.where(fall > 0, fall, np.nan)), distance / xp.where(
-        norm > 0, norm, np.nan
-    )
+    xp = (rise + fall + norm).__array_namespace__()
+    return rise / xp.where(fall > 0, fall, np.nan), distance / xp.where(norm > 0, norm, np.nan)
 
 
 def is_far(share: Scalar, distance: Scalar, scale_free: Any) -> Bool[Array, ""]:

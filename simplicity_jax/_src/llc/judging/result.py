@@ -12,6 +12,7 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.reporting import flat_metrics
 from simplicity_jax._src.llc.judging.advice import explain
 from simplicity_jax._src.llc.judging.regime import Regime
+from simplicity_jax._src.llc.judging.statistics import resample
 from simplicity_jax._src.llc.judging.status import Diagnostics, Status
 from simplicity_jax._src.llc.localization import Localization, Relative
 
@@ -33,24 +34,27 @@ class LLCResult(struct.PyTreeNode):
     """An estimate of the local learning coefficient. Under `vmap` every array gains an axis.
 
     Attributes:
-      llc: the mean of the trace after burn-in, over the chains that did not diverge. Chains of
-        the default sampler count in proportion to their time steps.
+      llc: the mean of the trace after burn-in, over the chains that did not diverge. Steps
+        count by `step_weights`.
       raw_llc: the same, measured from L(w*) as published, whatever the baseline.
-      stderr: the standard error of either.
+      stderr: the standard error of `llc`.
       per_chain: each chain's own mean; NaN where it diverged.
-      trace: nbeta (L(w) - `baseline_loss`) at every step, burn-in included.
+      trace: nbeta (L(w) - `baseline_loss`) at every step, burn-in included. Under `jit` it
+        is as long as the longest run allowed, and NaN after the end.
+      step_weights: each step's share of its chain's mean: zero in burn-in, and then in
+        proportion to the time that the step covers.
       ok: whether every chain has the status `Status.OK`.
       status: a `Status` code per chain.
       regime: a `Regime` code for what the estimate means; None in a file from before it existed.
       diagnostics: the evidence behind the status and the regime.
-      observables: name to (chain, draw, ...) array; NaN for a chain that diverged.
+      observables: name to (chain, draw, ...) array; NaN for a chain that diverged. The draws
+        lie evenly in time, at `draw_steps`, so they count alike.
       at_baseline: name to the observable's value at the mode, or at w*.
       plan: what the library chose for the whole run.
       sampler: the sampler's numeric arguments.
       tuned: the settings that the sampler chose, per chain.
       gradient_evaluations: per chain, with its share of all that the chains have in common.
-      loss: L(w*). Exact for data given as arrays no longer than the run; otherwise the mean
-        over the chains' batches.
+      loss: L(w*), on all the data if `plan["exact_pass"]`, and else on a sample.
       nbeta, localization: as used.
       relative: whether `localization` is in units of each array's size.
       settings: the static arguments.
@@ -61,6 +65,7 @@ class LLCResult(struct.PyTreeNode):
     stderr: Scalar
     per_chain: Float[Array, " chain"]
     trace: Float[Array, "chain step"]
+    step_weights: Float[Array, "chain step"]
     ok: Bool[Array, ""]
     status: Int[Array, " chain"]
     diagnostics: Diagnostics
@@ -95,6 +100,32 @@ class LLCResult(struct.PyTreeNode):
     def wbic(self) -> Scalar:
         """n E[L]. This is Watanabe's WBIC at the default nbeta, n / log n."""
         return float(self.settings["n"]) * (self.loss + self.raw_llc / self.nbeta)
+
+    @property
+    def raw_stderr(self) -> Scalar:
+        """The standard error of `raw_llc`."""
+        drop = self.diagnostics.drop_stderr * (self.settings["baseline"] == "mode")
+        return (self.stderr**2 + drop**2) ** 0.5
+
+    @property
+    def wbic_stderr(self) -> Scalar:
+        variance = self.diagnostics.loss_stderr**2 + (self.raw_stderr / self.nbeta) ** 2
+        return float(self.settings["n"]) * variance**0.5
+
+    @property
+    def kept_steps(self) -> range:
+        """Those that the estimate is from. Not available inside `jit`."""
+        steps = np.flatnonzero(np.any(self.step_weights, 0)).tolist()
+        if not steps:  # every chain diverged
+            return range(self.settings["burn_in"], self.settings["num_steps"])
+        return range(steps[0], steps[-1] + 1)
+
+    @property
+    def draw_steps(self) -> Int[np.ndarray, "chain draw"]:
+        """The step of each draw. One that covers much time can repeat, and a short one be left out."""
+        steps = np.array(self.kept_steps[:: self.settings["thin"]])
+        with np.errstate(invalid="ignore"):
+            return steps[resample(np.asarray(self.step_weights)[:, steps])]
 
     @property
     def baseline_loss(self) -> Scalar:
@@ -146,5 +177,5 @@ class LLCResult(struct.PyTreeNode):
             )
             + ("" if self.settings["baseline"] == "mode" else "baseline=start, ")
             + f"localization={gamma}, nbeta={self.nbeta:.4g}, "
-            f"{self.trace.shape[0]} chains x {self.trace.shape[1]} steps)"
+            f"{self.trace.shape[0]} chains x {self.kept_steps.stop} steps)"
         )

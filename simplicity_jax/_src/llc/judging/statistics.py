@@ -1,96 +1,123 @@
-"""Convergence statistics of (chain, draw) arrays. They work in NumPy and in JAX."""
+"""Statistics of (chain, draw) arrays with a weight for each draw. They work in NumPy and in JAX.
+
+Weights broadcast against the draws. A draw of weight zero, or of NaN, plays no part.
+"""
+
+from typing import Any
 
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Int
 
 from simplicity_jax._src.core.checks import Scalar
 
-Draws = Float[Array, "chain draw"]
-Kept = Bool[Array | np.ndarray, " chain"]
+Draws = Float[Array | np.ndarray, "chain draw"]
 
-_BATCHES = 12
+_STRETCHES = 12  # few and long, so that they show slow changes and chains that disagree
 
 
-def split_rhat(draws: Draws, kept: Kept) -> Scalar:
-    """Gelman and Rubin's statistic over the halves of the `kept` chains."""
-    xp = draws.__array_namespace__()
-    half = draws.shape[1] // 2
-    halves = xp.concatenate([draws[:, :half], draws[:, draws.shape[1] - half :]])
-    within, pooled = _variances(halves, xp.tile(kept, 2))
+def mean(draws: Draws, weights: Any) -> Scalar:
+    """Draws count by their weights within a chain, and the chains alike."""
+    values, shares = _prepared(draws, weights)
+    return (values * shares).sum() / shares.sum()
+
+
+def chain_means(draws: Draws, weights: Any) -> Float[Array, " chain"]:
+    values, shares = _prepared(draws, weights)
+    return (values * shares).sum(1) / shares.sum(1)
+
+
+def standard_error(draws: Draws, weights: Any) -> Scalar:
+    """Of `mean`, by batch means, and widened as Student's t is.
+
+    Long stretches of each chain show what is slow. Stretches of all the chains together show the
+    noise that they share through their batches. The larger counts.
+    """
+    values, shares = _prepared(draws, weights)
+    xp, chains = _namespace(values), shares.sum()
+    misses = (values - (values * shares).sum() / chains) * shares / chains
+
+    def error(sums: Array, count: Any) -> Scalar:
+        return xp.sqrt((sums**2).sum() * count / (count - 1)) * (1 + 1.5 / (count - 1))
+
+    each = max(-(-_STRETCHES // len(values)), 2)
+    apart = error(_stretch_sums(misses, shares, each), each * chains)
+    together = error(_stretch_sums(misses, shares, _STRETCHES).sum(0), _STRETCHES)
+    return xp.maximum(apart, together)
+
+
+def drift(draws: Draws, weights: Any) -> tuple[Scalar, Scalar]:
+    """The mean of the second half less that of the first, and its standard error."""
+    values, shares = _prepared(draws, weights)
+    time = _times(shares)
+    change = mean(values, shares * (time >= 0.5)) - mean(values, shares * (time < 0.5))
+    # A trend would pass for noise and so hide itself. Each chain's own level drops out too.
+    rest = values - 2 * change * (time - 0.5) - (values * shares).sum(1, keepdims=True)
+    each = max(-(-_STRETCHES // len(values)), 2)
+    return change, 2 * standard_error(rest, shares) * (each / (each - 1)) ** 0.5
+
+
+def split_rhat(draws: Draws, weights: Any) -> Scalar:
+    """Gelman and Rubin's statistic over the halves of the chains. Draws count alike."""
+    values, shares = _prepared(draws, weights)
+    xp, counts = _namespace(values), shares > 0
+    before, length = xp.cumsum(counts, 1), counts.sum(1, keepdims=True)
+    halves = xp.concatenate([before <= length // 2, before > length - length // 2])
+    within, pooled = _variances(xp.tile(values, (2, 1)), halves & xp.tile(counts, (2, 1)))
     return xp.sqrt(pooled / within)
 
 
-def effective_sample_size(draws: Draws, kept: Kept) -> Scalar:
-    """By Geyer's initial monotone sequence, over the `kept` chains; NaN where that fails."""
-    xp = draws.__array_namespace__()
-    length = draws.shape[1]
-    spectrum = xp.fft.rfft(draws - draws.mean(1, keepdims=True), 2 * length)
-    autocovariance = xp.fft.irfft(xp.abs(spectrum) ** 2, 2 * length)[:, :length] / length
-    within, pooled = _variances(draws, kept)
-    correlation = 1 - (within - autocovariance.mean(0, where=kept[:, None])) / pooled
-    correlation = xp.where(xp.arange(length) == 0, 1, correlation)
+def effective_sample_size(draws: Draws, weights: Any) -> Scalar:
+    """By Geyer's initial monotone sequence; NaN where that fails. Draws count alike."""
+    values, shares = _prepared(draws, weights)
+    xp, counts, size = _namespace(values), shares > 0, values.shape[1]
+    centred = xp.where(counts, values - chain_means(values, counts)[:, None], 0)
+    power = xp.abs(xp.fft.rfft(centred, 2 * size)) ** 2
+    autocovariance = xp.fft.irfft(power.sum(0), 2 * size)[:size] / counts.sum()
+    within, pooled = _variances(values, counts)
+    lags = xp.arange(size)
+    correlation = xp.where(lags == 0, 1, 1 - (within - autocovariance) / pooled)
+    correlation *= lags < counts.sum(1).max()
     pairs = correlation[:-1:2] + correlation[1::2]
     monotone = xp.minimum.accumulate(xp.maximum(pairs[1:], 0))
     steps_per_draw = 2 * (pairs[:1].sum() + monotone.sum()) - 1
-    return xp.where(steps_per_draw > 0, kept.sum() * length / steps_per_draw, xp.nan)
+    return xp.where(steps_per_draw > 0, counts.sum() / steps_per_draw, xp.nan)
 
 
-def standard_error(draws: Draws, kept: Kept) -> Scalar:
-    """Of the mean of all kept draws, by batch means, and widened as Student's t is.
-
-    The batches are few and long, so that they show slow changes, and chains that disagree.
-    """
-    xp, (chains, length) = draws.__array_namespace__(), draws.shape
-    each = _batches_per_chain(chains, length)
-    means = draws[:, length % each :].reshape(chains, each, -1).mean(2)
-    count = kept.sum() * each
-    error = xp.sqrt(means.var(ddof=1, where=kept[:, None]) / count)
-    return error * (1 + 1.5 / (count - 1))
+def resample(weights: Draws) -> Int[Array, "chain draw"]:
+    """Which draws fall at even intervals of time, so that they count alike. Equal weights keep all."""
+    xp, count = _namespace(weights), weights.shape[1]
+    ends = xp.cumsum(weights, 1) / weights.sum(1, keepdims=True)
+    found = xp.stack([xp.searchsorted(x, (np.arange(count) + 0.5) / count) for x in ends])
+    return xp.where(xp.isnan(ends), np.arange(count), found)
 
 
-def weighted_mean(
-    draws: Draws, kept: Kept, weights: Float[Array, " chain"]
-) -> tuple[Scalar, Scalar]:
-    """With its standard error. Chains of little weight still raise that by disagreeing."""
-    xp = draws.__array_namespace__()
-    shares = xp.where(kept, weights / weights.mean(where=kept), 0)
-    mean = (shares * draws.mean(1)).mean(where=kept)
-    errors = (standard_error(x, kept) for x in (draws, shares[:, None] * (draws - mean)))
-    return mean, xp.maximum(*errors)
+def _namespace(x: Any) -> Any:
+    return x.__array_namespace__()
 
 
-def shared_variance(draws: Draws, kept: Kept) -> Scalar:
-    """What noise that is common to the chains, and new at each step, adds to their mean's variance.
-
-    Changes from step to step show it best, since they leave out each chain's slow wandering.
-    """
-    xp, changes = draws.__array_namespace__(), draws[:, 1:] - draws[:, :-1]
-    changes = xp.where(kept[:, None], changes, 0) / kept.sum()
-    between_chains = (changes.sum(0) ** 2).sum() - (changes**2).sum()
-    return xp.maximum(between_chains, 0) / (2 * draws.shape[1] ** 2)
+def _prepared(draws: Draws, weights: Any) -> tuple[Draws, Draws]:
+    """With zeros where nothing counts, and weights that add up to 1 in each chain that has any."""
+    xp = _namespace(draws)
+    weights = xp.where(xp.isnan(draws), 0, weights * xp.ones((), draws.dtype))
+    total = weights.sum(1, keepdims=True)
+    return xp.where(weights > 0, draws, 0), weights / xp.where(total > 0, total, 1)
 
 
-def drift(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
-    """The mean of the second half less that of the first, and its standard error."""
-    xp = draws.__array_namespace__()
-    length, half = draws.shape[1], draws.shape[1] // 2
-    change = (draws[:, length - half :].mean(1) - draws[:, :half].mean(1)).mean(where=kept)
-    # A trend would pass for noise and so hide itself.
-    trend = 2 * change * (xp.arange(length) / length - 0.5)
-    # Each chain's own level drops out of the change. Taking it off costs one batch's freedom.
-    each, rest = _batches_per_chain(*draws.shape), draws - trend - draws.mean(1, keepdims=True)
-    return change, 2 * standard_error(rest, kept) * (each / max(each - 1, 1)) ** 0.5
+def _times(shares: Draws) -> Draws:
+    return _namespace(shares).cumsum(shares, 1) - shares / 2
 
 
-def _batches_per_chain(chains: int, length: int) -> int:
-    return min(max(-(-_BATCHES // chains), 2), length)
+def _stretch_sums(values: Draws, shares: Draws, count: int) -> Float[Array, "chain stretch"]:
+    xp = _namespace(values)
+    stretch = xp.floor(_times(shares) * count)
+    return (values[:, None] * (stretch[:, None] == np.arange(count)[:, None])).sum(2)
 
 
-def _variances(draws: Draws, kept: Kept) -> tuple[Scalar, Scalar]:
+def _variances(values: Draws, counts: Any) -> tuple[Scalar, Scalar]:
     """The variance within chains, and the pooled estimate of the true variance."""
-    xp = draws.__array_namespace__()
-    length, several = draws.shape[1], kept.sum() > 1
-    within = draws.var(1, ddof=1).mean(where=kept)
-    between = xp.where(several, draws.mean(1).var(ddof=1, where=kept), 0)
+    xp, length, chains = _namespace(values), counts.sum(1).max(), counts.any(1).sum()
+    means = chain_means(values, counts)[:, None]
+    within = mean((values - means) ** 2, counts) * length / (length - 1)
+    between = mean((means - mean(means, 1)) ** 2, 1) * chains / xp.maximum(chains - 1, 1)
     pooled = within * (length - 1) / length + between
-    return xp.where(several, within, pooled), pooled
+    return xp.where(chains > 1, within, pooled), pooled

@@ -50,7 +50,7 @@ _MESSAGES = {
     Status.NOT_A_MINIMUM: "The chains fell below their baseline, so that is not a minimum.",
     Status.STEP_TOO_LARGE: "The step makes the chains run too hot.",
     Status.NOISY_GRADIENTS: "Minibatch noise shifts the estimate.",
-    Status.NOT_SETTLED: "The trace, or the search for the mode, has not settled.",
+    Status.NOT_SETTLED: "The trace has not settled.",
     Status.UNEXPLORED: "The chains have not reached equilibrium: they fill too few directions.",
     Status.OVERHEATED: "The chains spread further than the target allows.",
     Status.ROUNDING: "Rounding in the loss or the weights is too large a part of the estimate.",
@@ -93,7 +93,6 @@ class Diagnostics(struct.PyTreeNode):
       noise_bias: by how much minibatch noise raises it.
       descent: by how much the slope that is left at the baseline lowers it.
       descent_stderr: the standard error of `descent`.
-      mode_error: by how much the last leg of the search for the mode changed the estimate.
       explored: the mean of (w - m) . grad U over the number of weights; 1 at equilibrium.
       explored_stderr: the standard error of `explored`.
       rounding: by how much rounding may shift the estimate.
@@ -101,10 +100,12 @@ class Diagnostics(struct.PyTreeNode):
       relative_distance: the chains' mean distance from w* over the norm of the moving weights.
       loss_share: the estimate, with the drop from w* to the mode, over nbeta (L(0) - L(w*)); NaN
         unless L(0) is above L(w*).
+      drop_stderr: the standard error of `llc` less `raw_llc`.
+      loss_stderr: that of `loss`; zero unless it is from a sample of the data.
       earlier: in a file of an older release, what only that release measured.
 
-    `acceptance` and the two biases are NaN for a sampler that defines no `scales`. In an older
-    file, what its release did not measure is NaN.
+    `acceptance` and the two biases are NaN for a sampler that defines no `scales`, and `acceptance`
+    for the default one. In an older file, what its release did not measure is NaN.
     """
 
     rhat: Scalar
@@ -117,13 +118,14 @@ class Diagnostics(struct.PyTreeNode):
     noise_bias: Scalar
     descent: Scalar
     descent_stderr: Scalar
-    mode_error: Scalar
     explored: Scalar
     explored_stderr: Scalar
     rounding: Scalar
     prior_ratio: Scalar
     relative_distance: Scalar
     loss_share: Scalar
+    drop_stderr: Scalar
+    loss_stderr: Scalar
     earlier: dict[str, Scalar] = struct.field(default_factory=dict)
 
     def by_name(self) -> dict[str, Any]:

@@ -1,146 +1,184 @@
-"""From the chains' record to a result. A direct call uses NumPy, which has nothing to compile."""
+"""From a run's log, and the facts around it, to a result."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from flax.core import FrozenDict
+from jaxtyping import Array, Bool, Int, PyTree
 
 from simplicity_jax._src.core.checks import Scalar, is_float
+from simplicity_jax._src.llc.drive import Progress
 from simplicity_jax._src.llc.judging import regime, statistics
-from simplicity_jax._src.llc.judging.checks import have_not_mixed, judge
-from simplicity_jax._src.llc.judging.statistics import Kept
-from simplicity_jax._src.llc.judging.status import Diagnostics, Status
-from simplicity_jax._src.llc.preparation.survey import Survey
-from simplicity_jax._src.llc.schedule import Window
+from simplicity_jax._src.llc.judging.reading import MAX_BIAS, MAX_STDERR, Reading, read, scale_of
+from simplicity_jax._src.llc.judging.result import ArrayFlags, LLCResult
+from simplicity_jax._src.llc.judging.status import GRAVITY, Diagnostics, Status
+from simplicity_jax._src.llc.plan import Plan
+from simplicity_jax._src.llc.target import Log
 
-Record = dict[str, dict[str, PyTree]]  # log to name to arrays with the axes (chain, slot, ...)
-_LATEST_START = 0.7  # share of the run
+_MAX_DESCENT = 0.25  # share of the estimate
+_FEWEST_DRAWS = 20  # per chain; fewer show neither drift nor correlation
 
 
 class Facts(NamedTuple):
-    """What is needed of the target to judge its chains."""
+    """Beside the log, all that a result needs. Differences of losses are times nbeta."""
 
-    survey: Survey
-    nbeta: Scalar
+    localization: Scalar
+    relative: Bool[Array, ""]
     dimension: Scalar
     norm: Scalar
-    sampling_bias: Scalar  # the share of the estimate that comes from a pass over only a sample
-    shares_batches: Any  # whether all chains take the same
+    fall: Scalar  # from L(0) to L(w*)
+    loss: Scalar  # L(w*)
+    loss_stderr: Scalar
+    drop: Scalar  # from L(w*) to the mode
+    drop_stderr: Scalar
+    prior_rise: Scalar
+    rounding: Scalar
+    scale_free: Bool[Array, ""]
+    exact_pass: Bool[Array, ""]
+    moved: Bool[Array, " array"]
+    finite_gradient: Bool[Array, " array"]
+    forceless: Bool[Array, " array"]
+    spent: Any  # gradients, before the run
+    tuned: dict[str, Array]
+    at_baseline: dict[str, PyTree]
 
 
-def summarize(
-    record: Record, facts: Facts, window: Window, tolerance: float | None
-) -> dict[str, Any]:
-    """Array fields of an `LLCResult`."""
-    if not isinstance(record["trace"]["excess"], np.ndarray):
-        return jax.jit(_summarize, static_argnums=(2, 3))(record, facts, window, tolerance)
-    with warnings.catch_warnings(action="ignore"):  # of NaN, which the status reports
-        return _summarize(record, jax.device_get(facts), window, tolerance)
+def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
+    schedule, clock, xp = plan.schedule, progress.clock, progress.log.__array_namespace__()
+    start, steps = clock.first_kept, np.arange(schedule.num_steps)
+    found = read(progress.log, start, clock.step, facts.dimension)
+    # The mode is known only as well as the cold row's mean, and so is the loss there.
+    drop_stderr = xp.hypot(facts.drop_stderr, xp.nan_to_num(found.error(found.log.mode_pull)))
+    shift, stderr = 0 * facts.drop, found.stderr
+    if plan.baseline == "start":
+        shift, stderr = facts.drop, xp.hypot(stderr, drop_stderr)
+    llc = found.llc - shift
+    evidence = _diagnose(progress, facts._replace(drop_stderr=drop_stderr), found, shift)
+    status = _judge(plan, facts, found, llc, stderr, evidence, clock.step - start)
 
-
-def _summarize(
-    record: Record, facts: Facts, window: Window, tolerance: float | None
-) -> dict[str, Any]:
-    record, survey = _within(window, record), facts.survey
-    trace, baseline = record["trace"]["excess"], record["trace"]["baseline"]
-    xp = trace.__array_namespace__()
-    # Where the steps take TF32 products, the float32 losses of the looks set the trace's level.
-    trace = (
-        trace + xp.nan_to_num(record["looks"]["correction"], posinf=0, neginf=0).mean(1)[:, None]
-    )
-    draws = trace[:, window.start :].astype(float)
-    # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
-    kept = (draws < 1e4 * (facts.dimension + 10)).all(1) & xp.isfinite(draws).all(1)
-    kept &= xp.isfinite(record["looks"]["distance"][:, -1])
-    draws = xp.where(kept[:, None], draws, 0)
-    tuned = {name: x[:, 0] for name, x in record["tuned"].items()}
-    # A chain that shortens its step in a stiff place spends more steps there than it belongs.
-    power = xp.where(survey.wishes["weigh chains"], 0.5, 0)
-    paces = tuned.get("step_size", xp.ones(len(kept))) ** power
-    llc, stderr = statistics.weighted_mean(draws, kept, paces)
-    stderr = xp.sqrt(stderr**2 + facts.shares_batches * statistics.shared_variance(draws, kept))
-    found = _diagnose(record, facts, window, kept, llc)
-    seen = {
-        Status.NON_FINITE_LOSS: ~(survey.finite_loss & xp.isfinite(baseline).all()),
-        Status.NON_FINITE_GRADIENT: ~survey.finite_gradient.all(),
-        Status.NO_GRADIENT: survey.forceless.any(),
-        Status.DIVERGED: ~kept,
-        Status.DIVERGENT_TRANSITIONS: tuned.get("divergent_transitions", 0) > 0,
-        Status.IMPRECISE: have_not_mixed(record["looks"]["distance"], kept),
-    }
-    status = judge(llc, stderr, found, seen, draws.shape[1], tolerance)
-
-    def blank_diverged(x: Array) -> Array:
-        rows = kept.reshape(-1, *[1] * (x.ndim - 1))
-        return xp.where(rows, x, xp.asarray(np.nan, x.dtype)) if is_float(x) else x
-
-    sampled_loss = baseline.mean() + survey.drop / facts.nbeta
+    steps = steps if plan.traced else steps[: clock.step]
+    log = Log(*progress.log[..., : len(steps)])
+    weights = xp.where((steps >= start) & (steps < clock.step) & found.kept[:, None], log.weight, 0)
+    weights /= xp.where(found.kept, weights.sum(1), 1)[:, None]
     estimates = {
         "llc": llc,
-        "raw_llc": llc - survey.drop,
+        "raw_llc": found.llc - facts.drop,
         "stderr": stderr,
-        "per_chain": blank_diverged(draws.mean(1)),
-        "diagnostics": found,
-        "loss": xp.where(xp.isnan(survey.loss), sampled_loss, survey.loss),
+        "per_chain": statistics.chain_means(found.log.gap, found.log.weight) - shift,
+        "trace": xp.where(steps < clock.step, log.gap - shift, np.nan),
+        "step_weights": weights,
+        "diagnostics": evidence,
+        "loss": facts.loss,
+        "nbeta": plan.nbeta,
+        "localization": facts.localization,
     }
-    return jax.tree.map(lambda x: x.astype(trace.dtype), estimates) | {
-        "trace": trace,
-        "ok": (status == Status.OK).all(),
-        "status": status,
-        "regime": regime.classify(llc, found, survey.scale_free),
-        "observables": jax.tree.map(blank_diverged, record.get("observables", {})),
-        "at_baseline": jax.tree.map(lambda x: x[0, 0], record.get("at_baseline", {})),
-        "tuned": tuned,
-    }
-
-
-def _diagnose(record: Record, facts: Facts, window: Window, kept: Kept, llc: Scalar) -> Diagnostics:
-    xp, survey, looks = llc.__array_namespace__(), facts.survey, record["looks"]
-    trace = xp.where(kept[:, None], record["trace"]["excess"].astype(float), 0)
-    # A sampler that cools to offset the batches' heat leaves the flat directions that much colder.
-    filled = looks["explored"] + looks["cooling"] * (looks["explored"].mean() < 1)
-    readings = looks | record["anchor"] | record["step"] | {"explored": filled}
-
-    def measured(x: Array) -> Array:
-        return kept[:, None] & ~xp.isnan(x)
-
-    def mean_error(x: Array) -> Scalar:
-        return xp.sqrt(x.var(where=measured(x)) / xp.maximum(measured(x).sum() - 1, 1))
-
-    mean = {name: x.mean(where=measured(x)) for name, x in readings.items()}
-    rise = llc + abs(survey.drop)
-    share, distance = regime.shares(
-        rise, mean["distance"], facts.nbeta, survey.fall.value, facts.norm
+    tuned = {name: x[: plan.num_chains] for name, x in facts.tuned.items()}
+    spent = (facts.spent + clock.step * plan.layout.groups) // plan.num_chains + clock.step
+    settings = plan.settings
+    if not plan.traced:
+        settings |= {"num_steps": int(clock.step), "burn_in": int(start)}
+        settings |= {"relative": True} if facts.relative else {}
+    names = plan.objective.model.array_names
+    return LLCResult(
+        **jax.tree.map(lambda x: xp.asarray(x, progress.log.dtype), estimates),
+        ok=(status == Status.OK).all(),
+        status=status,
+        regime=regime.classify(found.llc, evidence, facts.scale_free),
+        observables=_evenly_in_time(progress.draws, weights[:, start :: schedule.thin])
+        if progress.draws
+        else {},
+        at_baseline=facts.at_baseline,
+        gradient_evaluations=spent + tuned.pop("gradient_evaluations", 0 * status),
+        tuned=tuned,
+        relative=facts.relative,
+        sampler=jax.tree.map(xp.asarray, plan.numbers),
+        plan=jax.tree.map(xp.asarray, _choices(plan, facts)),
+        census=ArrayFlags(facts.moved, facts.finite_gradient, facts.forceless, names),
+        settings=FrozenDict(settings),
     )
-    # A short kept part cannot show a slow climb, so the end of a long burn-in is read too.
-    late = trace[:, min(window.start, int(_LATEST_START * window.stop)) :]
+
+
+def _diagnose(progress: Progress, facts: Facts, found: Reading, shift: Scalar) -> Diagnostics:
+    xp, log = progress.log.__array_namespace__(), found.log
+    rise, distance = found.llc + abs(facts.drop), found.mean(log.distance)
+    share, relative_distance = regime.shares(rise, distance, facts.fall, facts.norm)
     return Diagnostics(
-        statistics.split_rhat(trace[:, window.start :], kept),
-        statistics.effective_sample_size(trace[:, window.start :], kept),
-        *statistics.drift(late, kept),
-        distance=looks["distance"][:, -1],
-        acceptance=mean["acceptance"],
-        step_bias=mean["step_bias"],
-        noise_bias=mean["noise_bias"] + facts.sampling_bias * abs(llc),
-        descent=mean["descent"],
-        descent_stderr=mean_error(readings["descent"]),
-        mode_error=survey.mode_error,
-        explored=mean["explored"],
-        explored_stderr=statistics.standard_error(xp.nan_to_num(filled), kept),
-        rounding=abs(mean["rounding"]) + mean_error(readings["rounding"]) + mean["blur"],
-        prior_ratio=xp.where(survey.prior.value > 0, llc / survey.prior.value, 1),
-        relative_distance=distance,
+        rhat=statistics.split_rhat(log.gap, log.weight),
+        ess=statistics.effective_sample_size(log.gap, log.weight),
+        drift=found.drift,
+        drift_stderr=found.drift_stderr,
+        distance=Log(*progress.log).distance[:, progress.clock.step - 1],
+        acceptance=found.mean(log.acceptance),
+        step_bias=found.mean(log.step_bias),
+        noise_bias=found.mean(log.noise_bias),
+        descent=found.mean(log.descent) + shift,
+        descent_stderr=found.error(log.descent),
+        explored=found.explored,
+        explored_stderr=found.explored_stderr,
+        rounding=facts.rounding,
+        prior_ratio=xp.where(facts.prior_rise > 0, found.llc / facts.prior_rise, 1),
+        relative_distance=relative_distance,
         loss_share=share,
+        drop_stderr=facts.drop_stderr,
+        loss_stderr=facts.loss_stderr,
     )
 
 
-def _within(window: Window, record: Record) -> Record:
-    slots = {"trace": range(window.stop), "looks": window.looks, "observables": window.draws}
-    slots |= dict.fromkeys(("anchor", "step"), window.inspections)
-    return record | {
-        log: jax.tree.map(lambda x, part=part: x[:, part.start : part.stop], record[log])
-        for log, part in slots.items()
-        if log in record
+def _judge(
+    plan: Plan,
+    facts: Facts,
+    found: Reading,
+    llc: Scalar,
+    stderr: Scalar,
+    seen: Diagnostics,
+    num_draws: Any,
+) -> Int[Array, " chain"]:
+    xp, scale = found.kept.__array_namespace__(), scale_of(llc)
+    descended = seen.descent - 3 * seen.descent_stderr > _MAX_DESCENT * (scale + seen.descent)
+    is_hot = seen.step_bias + seen.noise_bias > MAX_BIAS * scale
+    is_precise = (stderr <= MAX_STDERR * scale) & (stderr <= (plan.tolerance or np.inf) * scale)
+    is_precise &= seen.drop_stderr <= MAX_STDERR * (scale + abs(facts.drop))
+    divergences = facts.tuned.get("divergent_transitions", xp.zeros(plan.num_chains))
+    faults = {
+        Status.NON_FINITE_LOSS: ~xp.isfinite(facts.loss),
+        Status.NON_FINITE_GRADIENT: ~facts.finite_gradient.all(),
+        Status.NO_GRADIENT: facts.forceless.any(),
+        Status.DIVERGED: ~found.kept,
+        Status.DIVERGENT_TRANSITIONS: divergences[: plan.num_chains] > 0,
+        Status.ROUNDING: seen.rounding > MAX_BIAS * scale,
+        Status.NOT_A_MINIMUM: (llc < -2 * stderr - 1e-3) | descended,
+        Status.STEP_TOO_LARGE: is_hot & (seen.step_bias >= seen.noise_bias),
+        Status.NOISY_GRADIENTS: is_hot,
+        Status.NOT_SETTLED: found.is_drifting,
+        Status.OVERHEATED: found.is_overheated,
+        Status.UNEXPLORED: found.is_unexplored,
+        Status.IMPRECISE: ~is_precise | found.has_not_mixed | (num_draws < _FEWEST_DRAWS),
+    }
+    conditions = [xp.broadcast_to(faults[status], found.kept.shape) for status in GRAVITY[:-1]]
+    return xp.select(conditions, [int(status) for status in GRAVITY[:-1]], int(Status.OK))
+
+
+def _evenly_in_time(draws: dict[str, PyTree], weights: statistics.Draws) -> dict[str, PyTree]:
+    """So that plain means and covariances of the draws are right. A diverged chain's are NaN."""
+    xp, picks = weights.__array_namespace__(), statistics.resample(weights)
+
+    def pick(x: Array) -> Array:
+        x, kept = x[np.arange(len(x))[:, None], picks], weights.any(1)
+        kept = kept.reshape(-1, *[1] * (x.ndim - 1))
+        return xp.where(kept, x, xp.asarray(np.nan, x.dtype)) if is_float(x) else x
+
+    return jax.tree.map(pick, draws)  # type: ignore[no-any-return]
+
+
+def _choices(plan: Plan, facts: Facts) -> dict[str, Any]:
+    mesh = plan.layout.placement.mesh
+    return {
+        "batch_size": plan.objective.data.batch_size,
+        "control_variates": plan.corrected,
+        "exact_pass": facts.exact_pass,
+        "chose_localization": plan.localization is None,
+        "dimension": facts.dimension,
+        "devices": mesh.size if mesh else 1,
+        "chains_at_once": plan.layout.at_once,
     }

@@ -1,0 +1,96 @@
+"""What a stretch of the log says, both while the chains run and when they are done."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool
+
+from simplicity_jax._src.core.checks import Scalar
+from simplicity_jax._src.llc.judging import statistics
+from simplicity_jax._src.llc.target import Log, Rows
+
+# Shares of the estimate from which a fault counts. A long trace of a large model shows faults
+# that are significant and yet too small to matter.
+MAX_STDERR = 0.05  # so that two standard errors are within 10%
+MAX_BIAS = 0.07
+_MAX_DRIFT = 0.02
+_SMALLEST_SCALE = 0.1  # near zero, errors are judged against this instead
+_MAX_UNFILLED, _MAX_SPILLED = 0.05, 0.04  # shares of the directions
+_MAX_RHAT = 1.2  # Brooks and Gelman, 1998
+
+
+class Reading(NamedTuple):
+    log: Log  # with a weight of zero wherever a step does not count
+    kept: Bool[Array, " chain"]  # the chains that did not diverge
+    llc: Scalar
+    stderr: Scalar
+    drift: Scalar
+    drift_stderr: Scalar
+    explored: Scalar
+    explored_stderr: Scalar
+
+    def mean(self, draws: statistics.Draws) -> Scalar:
+        return statistics.mean(draws, self.log.weight)
+
+    def error(self, draws: statistics.Draws) -> Scalar:
+        return statistics.standard_error(draws, self.log.weight)
+
+    @property
+    def is_drifting(self) -> Bool[Array, ""]:
+        """Equilibrium is not enough, since a few weights out of many can carry the estimate."""
+        size = abs(self.drift)
+        return (size > _MAX_DRIFT * abs(self.llc)) & (size > 4 * self.drift_stderr)
+
+    @property
+    def is_overheated(self) -> Bool[Array, ""]:
+        return self.explored - 2 * self.explored_stderr > 1 + _MAX_SPILLED
+
+    @property
+    def is_unexplored(self) -> Bool[Array, ""]:
+        return is_short_of_equilibrium(self.explored, self.explored_stderr)
+
+    @property
+    def has_not_mixed(self) -> Bool[Array, ""]:
+        """Chains that keep to their own places can agree by chance, with too small an error.
+
+        The trace hides that, since its fast directions swamp the slow ones. With many slow
+        directions the places are all alike, and the distance is precise without mixing.
+        """
+        distance = self.log.distance
+        is_vague = self.error(distance) > MAX_STDERR * self.mean(distance)
+        return is_vague & (statistics.split_rhat(distance, self.log.weight) > _MAX_RHAT)
+
+
+def read(rows: Rows, start: Any, stop: Any, dimension: Scalar) -> Reading:
+    """Of the steps from `start` to `stop`. On the host it uses NumPy, which compiles nothing."""
+    xp, steps = rows.__array_namespace__(), np.arange(rows.shape[2])
+    if xp is np:
+        rows, steps = rows[..., start:stop].astype(float), steps[start:stop]
+    log, counts = Log(*rows), (steps >= start) & (steps < stop)
+    # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
+    kept = (log.gap < 1e4 * (dimension + 10)).all(1, where=counts)
+    kept &= (log.gap > -np.inf).all(1, where=counts)
+    log = log._replace(weight=xp.where(counts & kept[:, None], log.weight, 0))
+    llc, stderr = (fn(log.gap, log.weight) for fn in (statistics.mean, statistics.standard_error))
+    # Stretches that are shorter than the chains' memory agree too well.
+    variance = xp.minimum(statistics.mean((log.gap - llc) ** 2, log.weight), abs(llc))
+    memory = 1 / statistics.mean(1 / log.memory, log.weight)
+    least = xp.sqrt(variance * memory / (log.weight > 0).sum())
+    return Reading(
+        log,
+        kept,
+        llc,
+        xp.fmax(stderr, least),
+        *statistics.drift(log.gap, log.weight),
+        statistics.mean(log.explored, log.weight),
+        statistics.standard_error(log.explored, log.weight),
+    )
+
+
+def scale_of(llc: Scalar) -> Scalar:
+    return abs(llc).clip(_SMALLEST_SCALE)
+
+
+def is_short_of_equilibrium(explored: Scalar, stderr: Scalar) -> Bool[Array, ""]:
+    """Directions that look flat are not forgiven: in a singular model they curve further out."""
+    return ~(explored + 2 * stderr >= 1 - _MAX_UNFILLED)
