@@ -24,10 +24,13 @@ def memory_for(devices: Sequence[Any]) -> int:
     return int(limit or psutil.virtual_memory().total // len(own))
 
 
-def compiler_options(device: Any) -> dict[str, Any]:
-    """On CPU, the older code generator takes half the time. It is gone from JAX 0.11."""
-    is_there = device.platform == "cpu" and jax.__version_info__ < (0, 11)
-    return {"xla_cpu_use_fusion_emitters": False} if is_there else {}
+def compiler_options(device: Any, is_hasty: bool) -> dict[str, Any]:
+    """A program `is_hasty` if it takes longer to compile than to run."""
+    if device.platform != "cpu":
+        return {}
+    # The older code generator takes half the time. Level 1 runs as fast as the higher ones.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return older | {"xla_backend_optimization_level": 0 if is_hasty else 1}
 
 
 def run_alone(program: Callable[..., Any], *args: Any) -> Any:

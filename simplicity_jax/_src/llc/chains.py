@@ -16,12 +16,14 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.matrices import Stacks
-from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, step_key, take_steps
+from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, take_steps
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.samplers.noise import byte_noise
 
 _FIRST_STEP = 1e-7  # it doubles while the force allows
+_LEAST_GROWTH, _SMOOTHING = 1.02, 0.1  # per step
+_WALL = 16  # times the usual noise
 _WARM_HEAT = 0.3  # early in burn-in, as a share of the LLC
 
 
@@ -40,6 +42,7 @@ class Chains(NamedTuple):
     friction: Scalar  # per step
     noise: Float[Array, " 2"]  # in the cold row's force, and in the hot rows' beyond it
     level: Scalar  # a running LLC
+    heat: Scalar  # the energy that the batches have added to it
     restarts: Float[Array, " chain"]
     finite_gradient: Bool[Array, " array"]  # at the start
     felt: Bool[Array, " array"]  # whether an array has ever had a gradient
@@ -66,8 +69,9 @@ def start(
         age=zero,
         step=zero + _FIRST_STEP,
         friction=zero + 1,
-        noise=zero + jnp.zeros(2, zero.dtype),
+        noise=zero + jnp.zeros(3, zero.dtype),
         level=zero,
+        heat=zero,
         restarts=jnp.zeros(layout.chains, zero.dtype),
         finite_gradient=~flags,
         felt=flags,
@@ -111,10 +115,10 @@ def _advance(
     is_sane = jnp.append(True, gap < 1e4 * (dimension + 10)) & jnp.isfinite(losses).all(1)
     is_sane &= jnp.isfinite(_by_row(jnp.square, force))
     is_sound = is_sane.all()
-    level = jnp.clip(0.9 * chains.level + 0.1 * gap.mean(), 0, dimension / 2)
-    chains = chains._replace(level=jnp.where(is_sound, level, 0))
+    level = jnp.clip(chains.level + _SMOOTHING * (gap.mean() - chains.level), 0, dimension / 2)
     change = jax.tree.map(lambda f, old: (chains.age > 0) * (f - old), force, chains.force)
     h, friction, noise = _control(target, controls, chains, change, is_sound)
+    chains = chains._replace(level=jnp.where(is_sound, level, 0))
 
     retention, draws = jnp.exp(-friction), byte_noise(key, [x[1:] for x in force])
     kicked = jax.tree.map(lambda p, f: p - (chains.step + h) / 2 * f, chains.momentum, force)
@@ -136,18 +140,22 @@ def _advance(
     masses, *flags = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
     rate = 2 / (chains.age + 2)  # so that the mean forgets its first steps
     mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, rows[0])
-    tuning = chains.age + 1, h, friction, noise, chains.level, chains.restarts + ~is_sane[1:]
-    # The batches' heat raises the gap by between none and all of itself. Take the middle.
-    heat = 0 if objective.data.whole else chains.step**2 * chains.noise[1] / (4 * chains.friction)
-    gap /= 1 + heat / (2 * jnp.maximum(chains.level, 0.5))
+    # The batches' heat comes and goes as slowly as the gap itself. It is taken off.
+    memory = 1 / chains.friction + chains.friction / chains.step**2
+    inflow = 0 if objective.data.whole else h**2 * noise[2] / (4 * friction)
+    heat = jnp.where(is_sound, chains.heat + (inflow - chains.heat) / (1 + memory / 2), 0)
+    gap -= heat
+    spread = jnp.concatenate(list(map(mass.spread, chains.offset))).max()
+    tuning = chains.age + 1, h, friction, noise, chains.level, heat, chains.restarts + ~is_sane[1:]
     log = Log(
         gap=jnp.where(is_sane[1:] & is_sane[0], gap, jnp.inf),
-        weight=chains.step,  # not h, which has seen this batch
+        weight=(chains.step + h) / 2,
         explored=virial / dimension,
         distance=jnp.sqrt(squares[1:]),
-        memory=1 / chains.friction + chains.friction / chains.step**2,
+        memory=memory,
+        crossing=spread / chains.step + spread**2 * chains.friction / (2 * chains.step**2),
         mode_pull=gamma / 2 * squares[0],
-        noise_bias=heat / 2,
+        noise_bias=heat,
         step_bias=0.0,
         descent=0.0,
     )
@@ -165,35 +173,43 @@ def _control(
     sampler: Any = target.sampler
     jerk = jax.tree.map(jnp.subtract, change, chains.change)
     cold = _by_row(lambda u: u[:1] ** 2, jerk)[0]
-    now = jnp.stack([cold, _by_row(lambda u: _gap(u) ** 2, jerk).mean()]) / 6
-    noise = jnp.where(is_sound, jnp.maximum(0.8 * chains.noise + 0.2 * now, now / 4), chains.noise)
+    hot = _by_row(lambda u: _gap(u) ** 2, jerk).mean()
+    # Of a direction's heat, the gap shows the share that the loss has in its mass.
+    hidden = _by_row(lambda u, m: (_gap(u) * m.scale) ** 2, jerk, chains.masses).mean()
+    now = jnp.where(is_sound & (chains.age > 0), jnp.stack([cold, hot, hot - target.localization * hidden]) / 6, 0)
+    # A step that followed its own batch would damp the rare, large kicks. Only a wall cuts it at once.
+    noise = jnp.maximum(chains.noise, now / _WALL)
 
     hot = 2 * sampler.heat * (_WARM_HEAT / (2 * sampler.heat)) ** controls.warmth
     cold = jnp.where(target.observes, 2 * sampler.heat, _WARM_HEAT) ** (1 - controls.warmth)
     allowed = 4 * jnp.stack([cold, hot]) * jnp.maximum(chains.level, 0.5)
-    mobility = (allowed / (noise + 1e-30)).min()  # h^2 / friction
-    longest = jnp.minimum(jnp.where(is_sound, 2, 1 / 4) * chains.step, sampler.step_size**0.5)
+    mobility = (allowed / (noise[:2] + 1e-30)).min()  # h^2 / friction
+    # Where the curvature limits it, the heat goes as h^6, and the step must grow by that root.
+    room = (allowed / (now[:2] + 1e-30)).min() * chains.friction / chains.step**2
+    growth = jnp.where(chains.age > 0, jnp.clip(room ** (1 / 6), _LEAST_GROWTH, 2), 1)
+    longest = jnp.minimum(jnp.where(is_sound, growth, 1 / 4) * chains.step, sampler.step_size**0.5)
     # Critical damping of a typical direction, whose frequency is one over its spread.
     size = sum(x[0].size for x in chains.offset)
     spread = jnp.sqrt(jnp.maximum(_by_row(lambda x: _gap(x) ** 2, chains.offset).mean() / size, 1))
     friction = jnp.fmax(jnp.minimum(mobility / spread, longest) / spread, controls.least_friction)
-    return jnp.minimum(jnp.sqrt(friction * mobility), longest), friction, noise
+    rate = jnp.maximum(_SMOOTHING, 1 / (1 + chains.age / 2))
+    return jnp.minimum(jnp.sqrt(friction * mobility), longest), friction, noise + rate * (now - noise)
 
 
-def refit(layout: Layout, target: Target, controls: Controls, chains: Chains) -> Chains:
+def refit(target: Target, chains: Chains) -> Chains:
     with jax.default_matmul_precision("highest"):
-        fit = functools.partial(mass.refit, lightest=_lightest(target))
-        masses, offset = map(list, zip(*map(fit, chains.masses, chains.offset), strict=True))
-    key = step_key(target, ~chains.group, controls.step)
+        masses, offset = mass.refit(chains.masses, chains.offset, _lightest(target))
+    # The momenta point anywhere in the new bases. They need only be brought to temperature 1.
+    size = sum(x[0].size for x in offset)
+    norms = jnp.sqrt(_by_row(jnp.square, chains.momentum) / size).at[0].set(jnp.inf) + 1e-30
     return chains._replace(
         offset=offset,
-        momentum=[_with_cold(z) for z in byte_noise(key, [x[1:] for x in offset])],
+        momentum=[p / norms[:, None, None, None] for p in chains.momentum],
         mode=[x[0] for x in offset],
         masses=masses,
         age=0 * chains.age,
-        step=chains.step / 4,
+        step=chains.step / 2,
         noise=0 * chains.noise,
-        change=jax.tree.map(jnp.zeros_like, chains.change),
     )
 
 

@@ -100,13 +100,13 @@ class Run:
             progress = update_if(schedule.draws(progress.clock)[0], self._record, progress)
         controls = schedule.controls(clock := progress.clock)
         given = progress.chains, target, controls, self._fed(controls)
-        moved, rows = self._call(_block, *given, donates=True)
+        moved, rows = self._call(_block, *given, donates=True, seldom=False)
         log = self._write(progress, rows)
         clock = clock._replace(step=clock.step + controls.count)
         looks = clock.step == clock.next_look
 
         def refit(moved: Any) -> Any:
-            return self._call(_refit, moved, target, controls, donates=True)
+            return self._call(_refit, moved, target, donates=True)
 
         if plan.is_adaptive:
             moved = update_if(looks & controls.learns, refit, moved)
@@ -136,7 +136,7 @@ class Run:
 
     def _record(self, progress: Progress) -> Progress:
         plan, number = self.plan, self.plan.schedule.draws(progress.clock)[1]
-        found = self._on_host(self._call(_observe, self.target, plan.observables, progress.chains))
+        found = self._on_host(self._call(_observe, self.target, plan.observables, progress.chains, seldom=False))
         if plan.traced:
             write = lambda old, new: old.at[:, number].set(new[: plan.num_chains])  # noqa: E731
             return progress._replace(draws=jax.tree.map(write, progress.draws, found))
@@ -191,10 +191,8 @@ def _block(layout: Layout, state: Any, target: Target, controls: Controls, fed: 
     return state, layout.placement.gather(jnp.concatenate(rows, 1))
 
 
-def _refit(layout: Layout, state: Any, target: Target, controls: Controls) -> Any:
-    return layout.each_group(
-        lambda shared, own: chains.refit(layout, *shared, own), (target, controls), state
-    )
+def _refit(layout: Layout, state: Any, target: Target) -> Any:
+    return layout.each_group(chains.refit, target, state)
 
 
 def _end(layout: Layout, target: Target, state: Any) -> Ending:

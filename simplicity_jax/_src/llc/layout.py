@@ -1,6 +1,7 @@
 """How a run's chains share the devices, and how its functions are compiled."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement
 from simplicity_jax._src.core.programs import programs_for
 from simplicity_jax._src.llc.matrices import Matrices
+
+_SMALL_MODEL = 2**16  # weights
 
 
 class Layout(NamedTuple):
@@ -28,12 +31,13 @@ class Layout(NamedTuple):
     matrices: Matrices
     specs: tuple[tuple[tuple[int, ...], tuple[Any, ...]], ...]  # by shape, of what is sharded
 
-    def call(self, fn: Callable[..., Any], *args: PyTree, donates: bool = False) -> Any:
+    def call(self, fn: Callable[..., Any], *args: PyTree, donates: bool = False, seldom: bool = True) -> Any:
         """`fn(self, *args)`, compiled. If it `donates`, the first of `args` is used up."""
         is_outermost = not is_traced(args)  # only such a program takes options and donations
-        programs, kind = programs_for(args), (fn, is_outermost, self.placement)
+        is_hasty = seldom and sum(math.prod(x.shape) for x in self.matrices.stacks) <= _SMALL_MODEL
+        programs, kind = programs_for(args), (fn, is_outermost, is_hasty, self.placement)
         if kind not in programs:
-            options = {"compiler_options": compiler_options(self.placement.device)}
+            options: Any = {"compiler_options": compiler_options(self.placement.device, is_hasty)}
             options |= {"donate_argnums": 1} if donates else {}
             # JAX keeps a program as long as its function lives.
             own = functools.wraps(fn)(lambda *args: fn(*args))

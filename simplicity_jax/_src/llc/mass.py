@@ -3,6 +3,9 @@
 At equilibrium the covariance of the gradient of U is its mean Hessian.
 """
 
+import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -35,16 +38,19 @@ class Mass(NamedTuple):
 def new_mass(stack: Stack, lightest: Scalar) -> Mass:
     (count, *sides), dtype = stack.shape, lightest.dtype
     bases: Any = tuple(
-        jnp.tile(jnp.eye(side, dtype=dtype), (count, 1, 1))
-        if 1 < side <= _DENSE_UP_TO and axes is None  # a rotation would gather a sharded side
-        else None
-        for side, axes in zip(sides, stack.spec[1:], strict=True)
+        jnp.tile(jnp.eye(side, dtype=dtype), (count, 1, 1)) if is_dense else None
+        for side, is_dense in zip(sides, _dense_sides(stack), strict=True)
     )
     moments: Any = tuple(
         jnp.zeros((count, side), dtype) if basis is None else 0 * basis
         for side, basis in zip(sides, bases, strict=True)
     )
     return Mass(jnp.full(stack.shape, lightest**-0.5), bases, moments, 0 * lightest)
+
+
+def products(stack: Stack) -> int:
+    """Of one rotation."""
+    return math.prod(stack.shape) * sum(itertools.compress(stack.shape[1:], _dense_sides(stack)))
 
 
 def rotate(bases: tuple[Basis, Basis], rows: Rows, back: bool = False) -> Rows:
@@ -68,8 +74,28 @@ def learn(mass: Mass, gradients: Rows) -> Mass:
     return mass._replace(moments=moments, count=mass.count + len(gradients))
 
 
-def refit(mass: Mass, whitened: Rows, lightest: Scalar) -> tuple[Mass, Rows]:
-    """The mass that the statistics give, and the same offsets whitened by it."""
+def refit(masses: list[Mass], whitened: list[Rows], lightest: Scalar) -> tuple[list[Mass], list[Rows]]:
+    """The masses that the statistics give, and the same offsets whitened by them."""
+    fits = [_fit(mass, rows, lightest) for mass, rows in zip(masses, whitened, strict=True)]
+    # In a curved valley a matrix spreads much further than its curvature says, and so would be the
+    # slowest. As in nutpie, its mass is then the geometric mean of what the two say.
+    spreads = [spread(offsets / mass.scale).clip(1) for mass, offsets in fits]
+    sizes = [mass.scale.size for mass, _ in fits]
+    typical = sum(x.mean() * (size / sum(sizes)) for x, size in zip(spreads, sizes, strict=True))
+    masses = [
+        mass._replace(scale=(typical * (lightest + (mass.scale**-2 - lightest).clip(0) / own[:, None, None])) ** -0.5)
+        for (mass, _), own in zip(fits, spreads, strict=True)
+    ]
+    return masses, [offsets / mass.scale for mass, (_, offsets) in zip(masses, fits, strict=True)]
+
+
+def spread(whitened: Rows) -> Float[Array, " matrix"]:
+    """The root mean square of the hot rows' offsets from the cold one. It is 1 for a Gaussian."""
+    return jnp.sqrt(((whitened[1:] - whitened[0]) ** 2).mean((0, 2, 3)))
+
+
+def _fit(mass: Mass, whitened: Rows, lightest: Scalar) -> tuple[Mass, Rows]:
+    """With the offsets in its bases."""
     sides, count = mass.scale.shape[1:], jnp.maximum(mass.count, 1)
     left, left_turn = _eigen(mass.moments[0], count * sides[1])
     right, right_turn = _eigen(mass.moments[1], count * sides[0])
@@ -77,14 +103,20 @@ def refit(mass: Mass, whitened: Rows, lightest: Scalar) -> tuple[Mass, Rows]:
     curvature = left[:, :, None] / count * shares[:, None]
     if min(sides) > 1:
         curvature += _FLOOR * curvature.mean((1, 2), keepdims=True)
-    scale, turns = (lightest + curvature) ** -0.5, (left_turn, right_turn)
+    turns = left_turn, right_turn
     moments: Any = tuple(
-        _KEPT
-        * (values if turn is None else values[:, None] * jnp.eye(turn.shape[1], dtype=turn.dtype))
+        _KEPT * (values if turn is None else jax.vmap(jnp.diag)(values))
         for values, turn in zip((left, right), turns, strict=True)
     )
-    fitted = Mass(scale, jax.tree.map(jnp.matmul, mass.bases, turns), moments, _KEPT * count)
-    return fitted, rotate(turns, whitened * mass.scale) / scale
+    bases = jax.tree.map(jnp.matmul, mass.bases, turns)
+    fitted = Mass((lightest + curvature) ** -0.5, bases, moments, _KEPT * count)
+    return fitted, rotate(turns, whitened * mass.scale)
+
+
+def _dense_sides(stack: Stack) -> list[bool]:
+    """A rotation would gather a side that is sharded."""
+    sides = zip(stack.shape[1:], stack.spec[1:], strict=True)
+    return [1 < side <= _DENSE_UP_TO and axes is None for side, axes in sides]
 
 
 def _eigen(moment: Moment, samples: Scalar) -> tuple[Float[Array, "matrix side"], Basis]:
@@ -95,5 +127,5 @@ def _eigen(moment: Moment, samples: Scalar) -> tuple[Float[Array, "matrix side"]
     shrinkage = side / (side + samples)
     shrunk = jnp.where(jnp.eye(side, dtype=bool), moment, moment * (1 - shrinkage))
     # One at a time, since concurrent batched calls deadlock on two cores in jaxlib 0.10.2.
-    values, vectors = jax.lax.map(jnp.linalg.eigh, shrunk)
+    values, vectors = jax.lax.map(functools.partial(jnp.linalg.eigh, symmetrize_input=False), shrunk)
     return jnp.maximum(values, shrinkage * jnp.diagonal(moment, 0, 1, 2).min(1)[:, None]), vectors

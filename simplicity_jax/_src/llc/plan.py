@@ -21,9 +21,10 @@ from simplicity_jax._src.core.checks import (
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement, spec_of
 from simplicity_jax._src.core.keys import KeyWords, check_key, derive_keys
+from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.localization import read_localization
-from simplicity_jax._src.llc.matrices import as_matrices
+from simplicity_jax._src.llc.matrices import Matrices, as_matrices
 from simplicity_jax._src.llc.schedule import ORDINARY_STEPS, Schedule, read_schedule
 from simplicity_jax._src.objective.cost import Cost
 from simplicity_jax._src.objective.data import Batch, Data, Feed, fill, open_data
@@ -37,6 +38,7 @@ _MOST_IDLE = 2**22  # frozen weights that a chain carries, to spare another comp
 _FEWEST_EXAMPLES, _NBETA_PER_EXAMPLE = 64, 16  # of a default batch
 _CHEAP = 2**20  # operations in a forward pass, below which a step's fixed costs matter more
 _MOST_VALUES = 2**28  # that a default batch keeps for its gradient
+_MANY_WEIGHTS = 2**19  # from which one chain is precise as soon as it has settled
 _COPIES_PER_ROW = 10
 
 
@@ -121,10 +123,11 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
         )
 
     objective, placement = _read_objective(loss_fn, params, opened, options)
+    matrices = _as_matrices(objective)
     cost = objective.survey(fill(feed, _any_batch(opened))).cost
     work, values = (x / opened.batch_size for x in (cost.products + cost.values, cost.values))
     if options["batch_size"] is None and opened.indexed and not sampler.full_batch:
-        size = _default_batch(opened.n, work, values / objective.arithmetic.microbatches)
+        size = _default_batch(opened.n, work, values / objective.arithmetic.microbatches, matrices)
         size = size if size == opened.n else size + -size % objective.arithmetic.microbatches
         objective = objective.replace(data=objective.data.replace(batch_size=min(size, opened.n)))
     batch = fill(feed, _any_batch(objective.data))
@@ -135,9 +138,9 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     schedule = read_schedule(options, ceiling, bool(watched) or sampler.static_lengths)
     if traced and watched:  # the draws must have one shape
         schedule = dataclasses.replace(schedule, precision=None)
-    num_chains = options["num_chains"]
+    num_chains, size_of_model = options["num_chains"], optax.tree.size(objective.origin)
     if num_chains is None:
-        each = 2 if is_adaptive and not is_cheap else 4
+        each = 4 if is_cheap or not is_adaptive else 1 if size_of_model > _MANY_WEIGHTS else 2
         num_chains = placement.num_lanes * -(-each // placement.num_lanes)
     check_size(20, num_chains=(num_chains := check_count("num_chains", num_chains)))
     check_size(30, num_steps=schedule.num_steps, num_chains=num_chains)
@@ -149,7 +152,7 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
         sampler,
         watched,
         schedule,
-        choose_layout(objective, cost, placement, num_chains, options["chains_at_once"]),
+        _choose_layout(objective, matrices, cost, placement, num_chains, options["chains_at_once"]),
         num_chains,
         num_losses,
         work,
@@ -176,8 +179,15 @@ def read_nbeta(nbeta: Any, n: int) -> Any:
     return check_positive("nbeta", n / math.log(n) if nbeta is None else nbeta)
 
 
-def choose_layout(
-    objective: Objective, cost: Cost, placement: Placement, num_chains: int, at_once: int | None
+def _as_matrices(objective: Objective) -> Matrices:
+    packing, names = objective.packing, objective.model.array_names
+    small = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
+    arrays = {name: w for name, w in objective.origin.items() if name in names}
+    return as_matrices(arrays | dict(zip(packing.names, small, strict=True)))
+
+
+def _choose_layout(
+    objective: Objective, matrices: Matrices, cost: Cost, placement: Placement, num_chains: int, at_once: int | None
 ) -> Layout:
     chains, weights = -(-num_chains // placement.num_lanes), objective.origin
     if at_once is None:
@@ -185,10 +195,6 @@ def choose_layout(
         fitting = max(memory_for([placement.device]) // 2 // row_bytes, 1)
         convolves = "conv_general_dilated" in cost.primitives
         at_once = min(fitting, 1 + chains) if vectorises(convolves, cost.products) else 1
-    packing = objective.packing
-    small = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
-    arrays = {name: w for name, w in weights.items() if name in objective.model.array_names}
-    matrices = as_matrices(arrays | dict(zip(packing.names, small, strict=True)))
     specs = [(w.shape, tuple(spec_of(w))) for w in weights.values()]
     specs += [(stack.shape, stack.spec) for stack in matrices.stacks]
     sharded = tuple((shape, spec) for shape, spec in specs if any(spec))
@@ -196,11 +202,15 @@ def choose_layout(
     return Layout(placement, placement.num_lanes, chains, at_once, matrices, sharded)
 
 
-def _default_batch(n: int, work: float, values: float) -> int:
-    """A batch's noise grows as nbeta over its size, and shortens the step. All the data have none."""
-    wanted = max(_FEWEST_EXAMPLES, n / math.log(n + 1) / _NBETA_PER_EXAMPLE, _CHEAP / max(work, 1))
+def _default_batch(n: int, work: float, values: float, matrices: Matrices) -> int:
+    """A batch's noise grows as nbeta over its size, and shortens the step. All the data have none.
+
+    So a batch should cost at least as much as the rest of a step, which is mostly the rotations.
+    """
+    rest = _CHEAP + sum(map(mass.products, matrices.stacks))
+    wanted = max(_FEWEST_EXAMPLES, n / math.log(n + 1) / _NBETA_PER_EXAMPLE, rest / max(work, 1))
     affordable = max(_MOST_VALUES / max(values, 1), 1)
-    return n if n <= min(4 * wanted, affordable) else 2 ** int(math.log2(min(wanted, affordable)))
+    return n if n <= min(2 * wanted + 16 * _CHEAP / max(work, 1), affordable) else 2 ** int(math.log2(min(wanted, affordable)))
 
 
 def _any_batch(data: Data) -> Batch:

@@ -22,6 +22,7 @@ DEFAULT_TOLERANCE = 0.02
 _DEFAULT_DRAWS = 1000
 _LONGEST_BURN_IN = 2000  # where it cannot end by itself, and num_steps is only a ceiling
 _FEWEST_WARM, _FEWEST_KEPT = 3 * BLOCK, 4 * BLOCK
+_SETTLED_WITHIN = 4  # times the precision; a vaguer gap cannot show that it has stopped rising
 _RETUNING = 9 * BLOCK
 _FRICTION, _FRICTION_TIMES = 0.05, 20  # the least per step; and over the run, short of equilibrium
 
@@ -88,19 +89,20 @@ class Schedule:
         xp, step = _namespace(clock), clock.step
         is_warm = step <= clock.cool_at
         if self.settles:  # it may have ended early, so more is left out as the run grows
-            clock = clock._replace(first_kept=clock.burn_in + (step - clock.burn_in) // 4)
+            clock = clock._replace(first_kept=clock.burn_in + (step - clock.burn_in) // 8)
         start = xp.where(step <= clock.burn_in, step // 2, clock.first_kept)
 
         def decide(clock: Clock) -> Clock:
             found = read(log, start, step, dimension)
-            waits = found.is_unexplored & _may_fill(found, self.num_steps / step, dimension, gamma)
+            waits = found.is_unexplored & _may_fill(found, step, self.num_steps, dimension, gamma)
             lowest = xp.minimum(clock.least_friction, _FRICTION_TIMES / step)
             clock = clock._replace(least_friction=xp.where(waits, lowest, clock.least_friction))
             if self.precision is None:
                 return clock
             allowed = self.precision * scale_of(found.llc)
             is_moving = waits | (abs(found.drift) > xp.maximum(2 * found.drift_stderr, allowed))
-            cools = self.settles & is_warm & (step >= _FEWEST_WARM) & ~is_moving & found.kept.all()
+            is_vague = found.stderr > _SETTLED_WITHIN * allowed
+            cools = self.settles & is_warm & ~is_vague & (step >= _FEWEST_WARM) & ~is_moving & found.kept.all()
             is_due = is_moving | found.is_drifting | found.is_overheated | found.has_not_mixed
             is_due |= found.stderr > allowed
             stops = (step > clock.burn_in) & (step - start >= _FEWEST_KEPT) & ~is_due
@@ -118,13 +120,13 @@ class Schedule:
         return clock._replace(next_look=later)
 
 
-def _may_fill(found: Reading, growth: Any, dimension: Scalar, gamma: Scalar) -> Any:
-    """Whether a run that is `growth` times as long could reach equilibrium.
+def _may_fill(found: Reading, step: Any, last: int, dimension: Scalar, gamma: Scalar) -> Any:
+    """Whether the run could reach equilibrium by its `last` step.
 
-    Flat directions are the slowest. The share of them that is filled grows with the distance squared.
+    Flat directions are the slowest, and the squared distance says what share of them is filled.
     """
     filled = gamma * found.mean(found.log.distance**2) / dimension
-    return (growth * filled > 1 - found.explored) | (gamma == 0)
+    return ((last / step * filled > 1 - found.explored) | (gamma == 0)) & ~(found.steps_to_cross > 2 * last)
 
 
 def _namespace(clock: Clock) -> Any:

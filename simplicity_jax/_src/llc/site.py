@@ -105,9 +105,9 @@ class Site:
         """After the run. To know them `roughly` is enough to choose a gamma."""
         plan, ending, xp = run.plan, run.end(progress), self.xp
         survey, nbeta, extent = Survey(plan, run.target.objective), plan.nbeta, self.survey.extent
-        small = ending.finite_gradient, ending.felt, ending.tuned, plan.objective.moving
-        finite_gradient, felt, tuned, moving = small if plan.traced else jax.device_get(small)
-        moved = moving & (setting.sizes > 0)
+        small = ending.finite_gradient, ending.felt, ending.tuned
+        finite_gradient, felt, tuned = small if plan.traced else jax.device_get(small)
+        moved = survey.moving & (setting.sizes > 0)
         loss, loss_stderr, drop, drop_stderr = survey.drop(ending.mode, roughly)
         scale_free, forceless = self.survey.examine(moved & ~felt)
         at_baseline = run.observe(

@@ -63,6 +63,7 @@ class Survey:
     def __init__(self, plan: Plan, objective: Objective) -> None:
         self.objective, self._plan, self._xp = objective, plan, jnp if plan.traced else np
         self._width = 1 if plan.feed or objective.data.whole else _WIDTH
+        self.moving = self._on_host(objective.moving)
         self.extent: Extent = self._on_host(plan.layout.call(_extent, objective.without_loss()))
 
     @property
@@ -153,7 +154,7 @@ class Survey:
         jitter = 0.3 * xp.where(own > 0, own, xp.where(typical > 0, typical, 1))
 
         def due(carry: Any) -> Any:
-            return self.objective.moving & (carry[1] | silent) & (places > carry[0])
+            return self.moving & (carry[1] | silent) & (places > carry[0])
 
         def examine_next(carry: Any) -> Any:
             is_this = places == (array := due(carry).argmax())
@@ -184,7 +185,7 @@ class Survey:
         places = np.arange(len(own))
 
         def due(carry: Any) -> Any:
-            return self.objective.moving & (places >= carry[0])
+            return self.moving & (places >= carry[0])
 
         def try_next(carry: Any) -> Any:
             _, tries, growth, sizes = carry
@@ -232,7 +233,7 @@ class Survey:
             *(xp.asarray(x, like.dtype) for x in move._replace(sizes=move.sizes + 0 * like))
         )
         given = self.objective, centre, other, move, batches, xp.asarray(count, np.int32)
-        return self._on_host(self._plan.layout.call(_compare, *given))
+        return self._on_host(self._plan.layout.call(_compare, *given, seldom=False))
 
     def _batches(self, number: Any) -> Batch:
         """The same for every model: a row from each of equal stretches of the data, never twice."""

@@ -53,6 +53,7 @@ class Log(NamedTuple):
     explored: Any  # the virial, over the number of weights
     distance: Any  # from w*
     memory: Any = jnp.nan  # the steps per independent draw, were the posterior Gaussian
+    crossing: Any = jnp.nan  # the steps that the slowest matrix needs to move by its own spread
     mode_pull: Any = jnp.nan  # gamma/2 |w - w*|^2 at row 0
     noise_bias: Any = jnp.nan
     step_bias: Any = jnp.nan

@@ -16,6 +16,8 @@ MAX_BIAS = 0.07
 _MAX_DRIFT = 0.02
 _SMALLEST_SCALE = 0.1  # near zero, errors are judged against this instead
 _MAX_UNFILLED, _MAX_SPILLED = 0.05, 0.04  # shares of the directions
+_CROSSED = 0.3  # share of the time that a matrix needs to move by its own spread
+_HEAT_ERROR = 0.3  # how well the heat is known that the default sampler takes off
 _MAX_RHAT = 1.2  # Brooks and Gelman, 1998
 
 
@@ -47,7 +49,16 @@ class Reading(NamedTuple):
 
     @property
     def is_unexplored(self) -> Bool[Array, ""]:
-        return is_short_of_equilibrium(self.explored, self.explored_stderr)
+        is_short = is_short_of_equilibrium(self.explored, self.explored_stderr)
+        return is_short | (self.steps_to_cross > (self.log.weight > 0).sum(1).max())
+
+    @property
+    def steps_to_cross(self) -> Scalar:
+        """In fewer, some matrix has hardly moved from where the burn-in left it.
+
+        It may have too few weights to show in `explored`, and still decide the estimate.
+        """
+        return _CROSSED / self.mean(1 / self.log.crossing)
 
     @property
     def has_not_mixed(self) -> Bool[Array, ""]:
@@ -72,15 +83,18 @@ def read(rows: Rows, start: Any, stop: Any, dimension: Scalar) -> Reading:
     kept &= (log.gap > -np.inf).all(1, where=counts)
     log = log._replace(weight=xp.where(counts & kept[:, None], log.weight, 0))
     llc, stderr = (fn(log.gap, log.weight) for fn in (statistics.mean, statistics.standard_error))
-    # Stretches that are shorter than the chains' memory agree too well.
-    variance = xp.minimum(statistics.mean((log.gap - llc) ** 2, log.weight), abs(llc))
+    # Stretches that are shorter than the chains' memory agree too well. A batch's noise is new at
+    # every step, so it has no part in the product of neighbours.
+    lagged = (log.gap - llc) * (xp.roll(log.gap, 1, 1) - llc)
+    variance = xp.minimum(statistics.mean(lagged, log.weight).clip(0), abs(llc))
     memory = 1 / statistics.mean(1 / log.memory, log.weight)
     least = xp.sqrt(variance * memory / (log.weight > 0).sum())
+    doubt = _HEAT_ERROR * statistics.mean(xp.where(log.memory > 0, log.noise_bias, 0), log.weight)
     return Reading(
         log,
         kept,
         llc,
-        xp.fmax(stderr, least),
+        xp.hypot(xp.fmax(stderr, least), xp.nan_to_num(doubt)),
         *statistics.drift(log.gap, log.weight),
         statistics.mean(log.explored, log.weight),
         statistics.standard_error(log.explored, log.weight),

@@ -113,7 +113,7 @@ def _diagnose(progress: Progress, facts: Facts, found: Reading, shift: Scalar) -
         step_bias=found.mean(log.step_bias),
         noise_bias=found.mean(log.noise_bias),
         descent=found.mean(log.descent) + shift,
-        descent_stderr=found.error(log.descent),
+        descent_stderr=1/found.mean(1/log.crossing)/(log.weight[0]>0).sum(),
         explored=found.explored,
         explored_stderr=found.explored_stderr,
         rounding=facts.rounding,
