@@ -115,7 +115,7 @@ def _advance(
     is_sane = jnp.append(True, gap < 1e4 * (dimension + 10)) & jnp.isfinite(losses).all(1)
     is_sane &= jnp.isfinite(_by_row(jnp.square, force))
     is_sound = is_sane.all()
-    level = jnp.clip(chains.level + _SMOOTHING * (gap.mean() - chains.level), 0, dimension / 2)
+    level = jnp.clip(chains.level + _SMOOTHING * (gap.mean() - chains.heat - chains.level), 0, dimension / 2)
     change = jax.tree.map(lambda f, old: (chains.age > 0) * (f - old), force, chains.force)
     h, friction, noise = _control(target, controls, chains, change, is_sound)
     chains = chains._replace(level=jnp.where(is_sound, level, 0))
@@ -140,11 +140,10 @@ def _advance(
     masses, *flags = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
     rate = 2 / (chains.age + 2)  # so that the mean forgets its first steps
     mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, rows[0])
-    # The batches' heat comes and goes as slowly as the gap itself. It is taken off.
+    # The batches' heat comes and goes as slowly as the gap itself.
     memory = 1 / chains.friction + chains.friction / chains.step**2
     inflow = 0 if objective.data.whole else h**2 * noise[2] / (4 * friction)
     heat = jnp.where(is_sound, chains.heat + (inflow - chains.heat) / (1 + memory / 2), 0)
-    gap -= heat
     spread = jnp.concatenate(list(map(mass.spread, chains.offset))).max()
     tuning = chains.age + 1, h, friction, noise, chains.level, heat, chains.restarts + ~is_sane[1:]
     log = Log(
@@ -155,7 +154,7 @@ def _advance(
         memory=memory,
         crossing=spread / chains.step + spread**2 * chains.friction / (2 * chains.step**2),
         mode_pull=gamma / 2 * squares[0],
-        noise_bias=heat,
+        heat=heat,
         step_bias=0.0,
         descent=0.0,
     )
@@ -176,7 +175,11 @@ def _control(
     hot = _by_row(lambda u: _gap(u) ** 2, jerk).mean()
     # Of a direction's heat, the gap shows the share that the loss has in its mass.
     hidden = _by_row(lambda u, m: (_gap(u) * m.scale) ** 2, jerk, chains.masses).mean()
-    now = jnp.where(is_sound & (chains.age > 0), jnp.stack([cold, hot, hot - target.localization * hidden]) / 6, 0)
+    now = jnp.where(
+        is_sound & (chains.age > 0),
+        jnp.stack([cold, hot, hot - target.localization * hidden]) / 6,
+        0,
+    )
     # A step that followed its own batch would damp the rare, large kicks. Only a wall cuts it at once.
     noise = jnp.maximum(chains.noise, now / _WALL)
 
@@ -193,7 +196,11 @@ def _control(
     spread = jnp.sqrt(jnp.maximum(_by_row(lambda x: _gap(x) ** 2, chains.offset).mean() / size, 1))
     friction = jnp.fmax(jnp.minimum(mobility / spread, longest) / spread, controls.least_friction)
     rate = jnp.maximum(_SMOOTHING, 1 / (1 + chains.age / 2))
-    return jnp.minimum(jnp.sqrt(friction * mobility), longest), friction, noise + rate * (now - noise)
+    return (
+        jnp.minimum(jnp.sqrt(friction * mobility), longest),
+        friction,
+        noise + rate * (now - noise),
+    )
 
 
 def refit(target: Target, chains: Chains) -> Chains:

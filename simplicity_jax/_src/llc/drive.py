@@ -136,7 +136,9 @@ class Run:
 
     def _record(self, progress: Progress) -> Progress:
         plan, number = self.plan, self.plan.schedule.draws(progress.clock)[1]
-        found = self._on_host(self._call(_observe, self.target, plan.observables, progress.chains, seldom=False))
+        found = self._on_host(
+            self._call(_observe, self.target, plan.observables, progress.chains, seldom=False)
+        )
         if plan.traced:
             write = lambda old, new: old.at[:, number].set(new[: plan.num_chains])  # noqa: E731
             return progress._replace(draws=jax.tree.map(write, progress.draws, found))

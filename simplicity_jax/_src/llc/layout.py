@@ -31,7 +31,9 @@ class Layout(NamedTuple):
     matrices: Matrices
     specs: tuple[tuple[tuple[int, ...], tuple[Any, ...]], ...]  # by shape, of what is sharded
 
-    def call(self, fn: Callable[..., Any], *args: PyTree, donates: bool = False, seldom: bool = True) -> Any:
+    def call(
+        self, fn: Callable[..., Any], *args: PyTree, donates: bool = False, seldom: bool = True
+    ) -> Any:
         """`fn(self, *args)`, compiled. If it `donates`, the first of `args` is used up."""
         is_outermost = not is_traced(args)  # only such a program takes options and donations
         is_hasty = seldom and sum(math.prod(x.shape) for x in self.matrices.stacks) <= _SMALL_MODEL

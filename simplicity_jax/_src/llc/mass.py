@@ -74,7 +74,9 @@ def learn(mass: Mass, gradients: Rows) -> Mass:
     return mass._replace(moments=moments, count=mass.count + len(gradients))
 
 
-def refit(masses: list[Mass], whitened: list[Rows], lightest: Scalar) -> tuple[list[Mass], list[Rows]]:
+def refit(
+    masses: list[Mass], whitened: list[Rows], lightest: Scalar
+) -> tuple[list[Mass], list[Rows]]:
     """The masses that the statistics give, and the same offsets whitened by them."""
     fits = [_fit(mass, rows, lightest) for mass, rows in zip(masses, whitened, strict=True)]
     # In a curved valley a matrix spreads much further than its curvature says, and so would be the
@@ -83,7 +85,10 @@ def refit(masses: list[Mass], whitened: list[Rows], lightest: Scalar) -> tuple[l
     sizes = [mass.scale.size for mass, _ in fits]
     typical = sum(x.mean() * (size / sum(sizes)) for x, size in zip(spreads, sizes, strict=True))
     masses = [
-        mass._replace(scale=(typical * (lightest + (mass.scale**-2 - lightest).clip(0) / own[:, None, None])) ** -0.5)
+        mass._replace(
+            scale=(typical * (lightest + (mass.scale**-2 - lightest).clip(0) / own[:, None, None]))
+            ** -0.5
+        )
         for (mass, _), own in zip(fits, spreads, strict=True)
     ]
     return masses, [offsets / mass.scale for mass, (_, offsets) in zip(masses, fits, strict=True)]
@@ -127,5 +132,7 @@ def _eigen(moment: Moment, samples: Scalar) -> tuple[Float[Array, "matrix side"]
     shrinkage = side / (side + samples)
     shrunk = jnp.where(jnp.eye(side, dtype=bool), moment, moment * (1 - shrinkage))
     # One at a time, since concurrent batched calls deadlock on two cores in jaxlib 0.10.2.
-    values, vectors = jax.lax.map(functools.partial(jnp.linalg.eigh, symmetrize_input=False), shrunk)
+    values, vectors = jax.lax.map(
+        functools.partial(jnp.linalg.eigh, symmetrize_input=False), shrunk
+    )
     return jnp.maximum(values, shrinkage * jnp.diagonal(moment, 0, 1, 2).min(1)[:, None]), vectors

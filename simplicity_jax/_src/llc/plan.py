@@ -187,7 +187,12 @@ def _as_matrices(objective: Objective) -> Matrices:
 
 
 def _choose_layout(
-    objective: Objective, matrices: Matrices, cost: Cost, placement: Placement, num_chains: int, at_once: int | None
+    objective: Objective,
+    matrices: Matrices,
+    cost: Cost,
+    placement: Placement,
+    num_chains: int,
+    at_once: int | None,
 ) -> Layout:
     chains, weights = -(-num_chains // placement.num_lanes), objective.origin
     if at_once is None:
@@ -210,7 +215,11 @@ def _default_batch(n: int, work: float, values: float, matrices: Matrices) -> in
     rest = _CHEAP + sum(map(mass.products, matrices.stacks))
     wanted = max(_FEWEST_EXAMPLES, n / math.log(n + 1) / _NBETA_PER_EXAMPLE, rest / max(work, 1))
     affordable = max(_MOST_VALUES / max(values, 1), 1)
-    return n if n <= min(2 * wanted + 16 * _CHEAP / max(work, 1), affordable) else 2 ** int(math.log2(min(wanted, affordable)))
+    return (
+        n
+        if n <= min(2 * wanted + 16 * _CHEAP / max(work, 1), affordable)
+        else 2 ** int(math.log2(min(wanted, affordable)))
+    )
 
 
 def _any_batch(data: Data) -> Batch:

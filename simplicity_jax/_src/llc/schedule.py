@@ -93,7 +93,7 @@ class Schedule:
         start = xp.where(step <= clock.burn_in, step // 2, clock.first_kept)
 
         def decide(clock: Clock) -> Clock:
-            found = read(log, start, step, dimension)
+            found = read(log, start, step, clock.cool_at, dimension)
             waits = found.is_unexplored & _may_fill(found, step, self.num_steps, dimension, gamma)
             lowest = xp.minimum(clock.least_friction, _FRICTION_TIMES / step)
             clock = clock._replace(least_friction=xp.where(waits, lowest, clock.least_friction))
@@ -102,7 +102,14 @@ class Schedule:
             allowed = self.precision * scale_of(found.llc)
             is_moving = waits | (abs(found.drift) > xp.maximum(2 * found.drift_stderr, allowed))
             is_vague = found.stderr > _SETTLED_WITHIN * allowed
-            cools = self.settles & is_warm & ~is_vague & (step >= _FEWEST_WARM) & ~is_moving & found.kept.all()
+            cools = (
+                self.settles
+                & is_warm
+                & ~is_vague
+                & (step >= _FEWEST_WARM)
+                & ~is_moving
+                & found.kept.all()
+            )
             is_due = is_moving | found.is_drifting | found.is_overheated | found.has_not_mixed
             is_due |= found.stderr > allowed
             stops = (step > clock.burn_in) & (step - start >= _FEWEST_KEPT) & ~is_due
@@ -126,7 +133,9 @@ def _may_fill(found: Reading, step: Any, last: int, dimension: Scalar, gamma: Sc
     Flat directions are the slowest, and the squared distance says what share of them is filled.
     """
     filled = gamma * found.mean(found.log.distance**2) / dimension
-    return ((last / step * filled > 1 - found.explored) | (gamma == 0)) & ~(found.steps_to_cross > 2 * last)
+    return ((last / step * filled > 1 - found.explored) | (gamma == 0)) & ~(
+        found.steps_to_cross > 2 * last
+    )
 
 
 def _namespace(clock: Clock) -> Any:

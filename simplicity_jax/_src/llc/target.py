@@ -54,6 +54,7 @@ class Log(NamedTuple):
     distance: Any  # from w*
     memory: Any = jnp.nan  # the steps per independent draw, were the posterior Gaussian
     crossing: Any = jnp.nan  # the steps that the slowest matrix needs to move by its own spread
+    heat: Any = 0.0  # the energy that the batches' noise has added, if the sampler knows it
     mode_pull: Any = jnp.nan  # gamma/2 |w - w*|^2 at row 0
     noise_bias: Any = jnp.nan
     step_bias: Any = jnp.nan

@@ -17,13 +17,14 @@ _MAX_DRIFT = 0.02
 _SMALLEST_SCALE = 0.1  # near zero, errors are judged against this instead
 _MAX_UNFILLED, _MAX_SPILLED = 0.05, 0.04  # shares of the directions
 _CROSSED = 0.3  # share of the time that a matrix needs to move by its own spread
-_HEAT_ERROR = 0.3  # how well the heat is known that the default sampler takes off
+_MOST_SHOWN, _HEAT_ERROR = 1.1, 0.25  # of the heat: how much may be taken off, and its doubt
 _MAX_RHAT = 1.2  # Brooks and Gelman, 1998
 
 
 class Reading(NamedTuple):
     log: Log  # with a weight of zero wherever a step does not count
     kept: Bool[Array, " chain"]  # the chains that did not diverge
+    shown: Scalar  # the share of the heat that was taken off the gap
     llc: Scalar
     stderr: Scalar
     drift: Scalar
@@ -72,16 +73,18 @@ class Reading(NamedTuple):
         return is_vague & (statistics.split_rhat(distance, self.log.weight) > _MAX_RHAT)
 
 
-def read(rows: Rows, start: Any, stop: Any, dimension: Scalar) -> Reading:
+def read(rows: Rows, start: Any, stop: Any, cool_at: Any, dimension: Scalar) -> Reading:
     """Of the steps from `start` to `stop`. On the host it uses NumPy, which compiles nothing."""
-    xp, steps = rows.__array_namespace__(), np.arange(rows.shape[2])
-    if xp is np:
-        rows, steps = rows[..., start:stop].astype(float), steps[start:stop]
-    log, counts = Log(*rows), (steps >= start) & (steps < stop)
-    # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
-    kept = (log.gap < 1e4 * (dimension + 10)).all(1, where=counts)
-    kept &= (log.gap > -np.inf).all(1, where=counts)
-    log = log._replace(weight=xp.where(counts & kept[:, None], log.weight, 0))
+    xp, (log, kept) = rows.__array_namespace__(), _window(rows, start, stop, dimension)
+    # How much of the heat shows in the gap depends on the loss. The end of the warm phase had
+    # several times as much, which gives the slope down to none.
+    warm = _window(rows, cool_at // 2, cool_at, dimension)[0]
+    rise, more = (
+        statistics.mean(hot, warm.weight) - statistics.mean(cool, log.weight)
+        for hot, cool in ((warm.gap, log.gap), (warm.heat, log.heat))
+    )
+    shown = xp.where((more > 0) & (stop > cool_at), xp.clip(rise / more, 0, _MOST_SHOWN), 1)
+    log = log._replace(gap=log.gap - shown * xp.nan_to_num(log.heat))
     llc, stderr = (fn(log.gap, log.weight) for fn in (statistics.mean, statistics.standard_error))
     # Stretches that are shorter than the chains' memory agree too well. A batch's noise is new at
     # every step, so it has no part in the product of neighbours.
@@ -89,16 +92,28 @@ def read(rows: Rows, start: Any, stop: Any, dimension: Scalar) -> Reading:
     variance = xp.minimum(statistics.mean(lagged, log.weight).clip(0), abs(llc))
     memory = 1 / statistics.mean(1 / log.memory, log.weight)
     least = xp.sqrt(variance * memory / (log.weight > 0).sum())
-    doubt = _HEAT_ERROR * statistics.mean(xp.where(log.memory > 0, log.noise_bias, 0), log.weight)
+    doubt = _HEAT_ERROR * statistics.mean(log.heat, log.weight)
     return Reading(
         log,
         kept,
+        shown,
         llc,
         xp.hypot(xp.fmax(stderr, least), xp.nan_to_num(doubt)),
         *statistics.drift(log.gap, log.weight),
         statistics.mean(log.explored, log.weight),
         statistics.standard_error(log.explored, log.weight),
     )
+
+
+def _window(rows: Rows, start: Any, stop: Any, dimension: Scalar) -> tuple[Log, Bool[Array, " chain"]]:
+    """With weights of zero outside it, and for the chains that diverged; and which did not."""
+    xp, steps = rows.__array_namespace__(), np.arange(rows.shape[2])
+    if xp is np:
+        rows, steps = rows[..., start:stop].astype(float), steps[start:stop]
+    log, counts = Log(*rows), (steps >= start) & (steps < stop)
+    # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
+    kept = ((log.gap < 1e4 * (dimension + 10)) & (log.gap > -np.inf)).all(1, where=counts)
+    return log._replace(weight=xp.where(counts & kept[:, None], log.weight, 0)), kept
 
 
 def scale_of(llc: Scalar) -> Scalar:

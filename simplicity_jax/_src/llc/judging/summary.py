@@ -47,14 +47,14 @@ class Facts(NamedTuple):
 def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
     schedule, clock, xp = plan.schedule, progress.clock, progress.log.__array_namespace__()
     start, steps = clock.first_kept, np.arange(schedule.num_steps)
-    found = read(progress.log, start, clock.step, facts.dimension)
+    found = read(progress.log, start, clock.step, clock.cool_at, facts.dimension)
     # The mode is known only as well as the cold row's mean, and so is the loss there.
     drop_stderr = xp.hypot(facts.drop_stderr, xp.nan_to_num(found.error(found.log.mode_pull)))
     shift, stderr = 0 * facts.drop, found.stderr
     if plan.baseline == "start":
         shift, stderr = facts.drop, xp.hypot(stderr, drop_stderr)
     llc = found.llc - shift
-    evidence = _diagnose(progress, facts._replace(drop_stderr=drop_stderr), found, shift)
+    evidence = _diagnose(plan, progress, facts._replace(drop_stderr=drop_stderr), found, shift)
     status = _judge(plan, facts, found, llc, stderr, evidence, clock.step - start)
 
     steps = steps if plan.traced else steps[: clock.step]
@@ -66,7 +66,7 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
         "raw_llc": found.llc - facts.drop,
         "stderr": stderr,
         "per_chain": statistics.chain_means(found.log.gap, found.log.weight) - shift,
-        "trace": xp.where(steps < clock.step, log.gap - shift, np.nan),
+        "trace": xp.where(steps < clock.step, log.gap - found.shown * xp.nan_to_num(log.heat) - shift, np.nan),
         "step_weights": weights,
         "diagnostics": evidence,
         "loss": facts.loss,
@@ -99,7 +99,7 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
     )
 
 
-def _diagnose(progress: Progress, facts: Facts, found: Reading, shift: Scalar) -> Diagnostics:
+def _diagnose(plan: Plan, progress: Progress, facts: Facts, found: Reading, shift: Scalar) -> Diagnostics:
     xp, log = progress.log.__array_namespace__(), found.log
     rise, distance = found.llc + abs(facts.drop), found.mean(log.distance)
     share, relative_distance = regime.shares(rise, distance, facts.fall, facts.norm)
@@ -111,9 +111,9 @@ def _diagnose(progress: Progress, facts: Facts, found: Reading, shift: Scalar) -
         distance=Log(*progress.log).distance[:, progress.clock.step - 1],
         acceptance=found.mean(log.acceptance),
         step_bias=found.mean(log.step_bias),
-        noise_bias=found.mean(log.noise_bias),
+        noise_bias=found.shown * found.mean(log.heat) if plan.is_adaptive else found.mean(log.noise_bias),
         descent=found.mean(log.descent) + shift,
-        descent_stderr=1/found.mean(1/log.crossing)/(log.weight[0]>0).sum(),
+        descent_stderr=1 / found.mean(1 / log.crossing) / (log.weight[0] > 0).sum(),
         explored=found.explored,
         explored_stderr=found.explored_stderr,
         rounding=facts.rounding,
@@ -136,7 +136,8 @@ def _judge(
 ) -> Int[Array, " chain"]:
     xp, scale = found.kept.__array_namespace__(), scale_of(llc)
     descended = seen.descent - 3 * seen.descent_stderr > _MAX_DESCENT * (scale + seen.descent)
-    is_hot = seen.step_bias + seen.noise_bias > MAX_BIAS * scale
+    # The default sampler's is taken off the estimate.
+    is_hot = (seen.step_bias + seen.noise_bias > MAX_BIAS * scale) & (not plan.is_adaptive)
     is_precise = (stderr <= MAX_STDERR * scale) & (stderr <= (plan.tolerance or np.inf) * scale)
     is_precise &= seen.drop_stderr <= MAX_STDERR * (scale + abs(facts.drop))
     divergences = facts.tuned.get("divergent_transitions", xp.zeros(plan.num_chains))
