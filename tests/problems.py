@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import simplicity_jax as sj
-from simplicity_jax._src.llc.rounds import Chains
+from simplicity_jax._src.llc.drive import Run
+from simplicity_jax._src.llc.plan import Plan
 
 KEY = jax.random.key(0)
 ZEROS = np.zeros(64, np.float32)
@@ -80,36 +81,42 @@ def assert_same_chains(first, second, tolerance=2e-3):
 
 @contextlib.contextmanager
 def watching_chains(look):
-    """Calls `look(round)` after each block of steps, once the run has had its chance to save."""
-    advance = Chains.advance
+    """Calls `look(progress)` before each block of a run, but not of those that prepare it."""
+    advance, quick, helpers = Run.advance, Plan.quick, []
 
-    def watched(self, group, stop, offer, bar):
-        return advance(self, group, stop, lambda run: (offer(run), list(map(look, group))), bar)
+    def noted(*args):
+        helpers.append(quick(*args))
+        return helpers[-1]
 
-    with mock.patch.object(Chains, "advance", watched):
+    def watched(run, progress):
+        if not any(run.plan is plan for plan in helpers):
+            look(progress)
+        return advance(run, progress)
+
+    with mock.patch.object(Run, "advance", watched), mock.patch.object(Plan, "quick", noted):
         yield
 
 
 @contextlib.contextmanager
-def interrupted_at(step, chain=0):
-    """Ends a run once the round with `chain` has reached `step`; a block has up to 25 steps.
+def interrupted_at(step):
+    """Ends a run once it has reached `step`; a block has up to 20 steps.
 
     With `checkpoint_every=0` that moment is saved. It is an error if the run never gets there.
     """
 
-    def look(chains):
-        if 0 <= chain - chains.first_chain < chains.count and chains.step >= step:
+    def look(progress):
+        if progress.clock.step >= step:
             raise KeyboardInterrupt
 
     with watching_chains(look), pytest.raises(KeyboardInterrupt):
         yield
 
 
-def interrupt(run, step, chain=0, **options):
+def interrupt(run, step, **options):
     """A real Ctrl-C, one block before the run saves and ends. That spares it the other saves."""
 
-    def look(chains):
-        if 0 <= chain - chains.first_chain < chains.count and chains.step >= step:
+    def look(progress):
+        if progress.clock.step >= step:
             signal.raise_signal(signal.SIGINT)
 
     with watching_chains(look), pytest.raises(KeyboardInterrupt):

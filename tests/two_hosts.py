@@ -23,7 +23,6 @@ from problems import KEY, regression, run_regression, squared_error, watching_ch
 
 import simplicity_jax as sj  # noqa: E402
 from simplicity_jax._src.core.backend import memory_for  # noqa: E402
-from simplicity_jax._src.llc.plan import Plan  # noqa: E402
 
 
 def loss_fn(w, batch):
@@ -31,8 +30,8 @@ def loss_fn(w, batch):
     return squared_error(w, batch) * (1 + 2**-22 * jax.process_index())
 
 
-def signal_one_host(chains):
-    if chains.step == 50 and jax.process_index() == 1:
+def signal_one_host(progress):
+    if progress.clock.step == 40 and jax.process_index() == 1:
         signal.raise_signal(signal.SIGINT)
 
 
@@ -40,7 +39,7 @@ assert jax.device_count() == 2 * jax.local_device_count()
 options = {"devices": jax.devices(), "checkpoint_dir": sys.argv[3], "sampler": None}
 with watching_chains(signal_one_host), pytest.raises(KeyboardInterrupt):
     run_regression(loss_fn=loss_fn, **options)
-with mock.patch.object(Plan, "preparation", None):
+with mock.patch("simplicity_jax._src.llc.estimate.choose", None):
     llc = run_regression(loss_fn=loss_fn, **options)
     assert run_regression(loss_fn=loss_fn, **options).trace.tolist() == llc.trace.tolist()
 x = regression()[1][0]

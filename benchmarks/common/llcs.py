@@ -26,8 +26,7 @@ def estimate_all(
         raise StudyError("Every model diverged in training. Lower the learning rates.")
     ceiling = study.scale.chain_steps
     options: Any = {"num_steps": ceiling, "burn_in": ceiling // 5, "tolerance": TOLERANCE}
-    # These models fit their data, so control variates would double the cost and remove little.
-    options |= {"control_variates": False, "path": study.folder / f"{name}-llcs"}
+    options["path"] = study.folder / f"{name}-llcs"
     with warnings.catch_warnings(action="ignore"):  # the statuses and the regimes are kept
         found = sj.study(jax.random.key(1), loss_fn, dict(models), data, **options)
 

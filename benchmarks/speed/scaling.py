@@ -27,10 +27,9 @@ USUAL = Case("linear", width=160, batch_size=32, num_steps=400, num_chains=2)
 MEMORY_RUNS: dict[str, tuple[int, dict[str, Any]]] = {
     "SGLD": (3000, {"sgld": 1e-9}),
     "SGLD, 2 chains": (3000, {"sgld": 1e-9, "num_chains": 2}),
-    "default": (3000, {"control_variates": False}),
-    "default, control variates": (3000, {"control_variates": True}),
-    "default, 30 steps": (900, {"control_variates": False, "num_steps": 30}),
-    "default, 300 steps": (900, {"control_variates": False, "num_steps": 300}),
+    "default": (3000, {}),
+    "default, 30 steps": (900, {"num_steps": 30}),
+    "default, 300 steps": (900, {"num_steps": 300}),
 }
 
 

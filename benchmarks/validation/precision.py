@@ -1,4 +1,4 @@
-"""The same chains in float32, in bfloat16 and with the steps in TF32, which a CPU mimics."""
+"""The same chains in float32, in bfloat16 and, on an accelerator, with TF32 products."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import simplicity_jax as sj
-from benchmarks.common import hard_problems, tf32, trained
+from benchmarks.common import hard_problems, trained
 from benchmarks.common.options import validation_parser
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
@@ -15,7 +15,7 @@ from benchmarks.common.tables import Table, brief, number, show
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "float32": {"matmul_precision": "highest"},
-    "TF32 if harmless": {},
+    "TF32": {"matmul_precision": "tensorfloat32"},
     "bfloat16": {"compute_dtype": jnp.bfloat16},
 }
 _WITH_PRODUCTS = [name for name in hard_problems.REPORTING if "^" not in name]
@@ -38,26 +38,24 @@ def measure(make: Callable[[str, int], Any], name: str, seed: int) -> Results:
 
     def run(options: dict[str, Any]) -> Results:
         result = sj.estimate_llc(jax.random.key(seed), *problem, **given | options)
-        return brief(result) | {"tensor_cores": bool(result.plan["tensor_cores"])}
+        return brief(result)
 
-    variants = VARIANTS if make is network else dict(list(VARIANTS.items())[:2])
-    with tf32.tensor_cores(mimic=jax.default_backend() == "cpu"):
-        return {variant: run(options) for variant, options in variants.items()}
+    skipped = ["TF32"] * (jax.default_backend() == "cpu")  # which has no such products
+    return {name: run(options) for name, options in VARIANTS.items() if name not in skipped}
 
 
 def tables(results: Results) -> dict[str, Table]:
     def row(name: str, runs: Results) -> list[str]:
-        exact, auto, *others = runs.values()
+        exact, *others = runs.values()
 
         def change(run: Results) -> str:
             flag = "" if run["status"] == exact["status"] else f" ({run['status']})"
             return f"{number(run['llc']) / exact['llc'] - 1:+.2%}{flag}"
 
-        coarse = change(auto) if auto["tensor_cores"] else "fell back"
-        return [name, show(exact), coarse, "".join(map(change, others))]
+        return [name, show(exact), *map(change, others)]
 
     rows = (row(*item) for item in results["problems"].items())
-    return {"precision": Table(["Problem", *VARIANTS], rows)}
+    return {"precision": Table(["Problem", *next(iter(results["problems"].values()))], rows)}
 
 
 REPORTS = [Report("precision", tables)]

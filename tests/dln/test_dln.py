@@ -13,7 +13,7 @@ from problems import KEY
 import simplicity_jax as sj
 from simplicity_jax._src.cli.main import main
 from simplicity_jax._src.dln import suite, teachers
-from simplicity_jax._src.llc.rounds import Chains
+from simplicity_jax._src.llc.drive import Run
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_large_teacher_resumes_on_other_devices(tmp_path, capsys, monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(suite.Trial, "describe", lambda *_: sys.exit())
         main([*arguments, "--devices", "2"])
-    monkeypatch.setattr(Chains, "advance", pytest.fail)
+    monkeypatch.setattr(Run, "advance", pytest.fail)
     main([*arguments, "--chains", "2", "--devices", "1"])
     (row,) = json.loads(store.read_text())["teachers"]
     assert row["nbeta"] == 10 * 2000 and row["trial"]["num_chains"] == 2 and "exact" not in row

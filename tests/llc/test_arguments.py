@@ -54,7 +54,6 @@ TREE = {"a": jnp.zeros(2), "b": jnp.zeros(3)}
         ({"microbatches": 3}, "must divide batch_size"),
         ({"compute_dtype": jnp.int8}, "compute_dtype"),
         ({"baseline": "end"}, "baseline must be one of"),
-        ({"driver": "fast"}, "driver must be one of"),
         ({"devices": []}, "devices must name"),
         ({"n": 100}, "Leave n out"),
         ({"data": [np.zeros((64, 2)), np.zeros(64)], "n": 100}, "Leave n out"),

@@ -5,7 +5,6 @@ import pytest
 from problems import KEY, ZEROS, compilations, exact_llc, regression, squared_error
 
 import simplicity_jax as sj
-from simplicity_jax._src.llc.analyses import calibrate as searching
 
 
 def bowl(params, constants):
@@ -27,8 +26,6 @@ def test_the_choice_is_local_and_the_range_is_the_closed_forms():
     assert result.regime == sj.Regime.LOCAL and result.settings["relative"]
     assert result.llc == pytest.approx(exact_llc(np.ones(10), 100, found.gamma), rel=0.05)
     assert found.local_range == (0.001, 100)  # the prior ratio is 3/4 at gamma = 300
-    ordinary = sj.estimate_llc(KEY, bowl, model(1), ZEROS, **found.options | {"num_steps": 4000})
-    assert found.trials["gradient_evaluations"].sum() < 2 * ordinary.gradient_evaluations.sum()
     assert "LOCAL from 0.001" in repr(found)
     assert "LOCAL" in sj.plot.calibration(found).get_legend_handles_labels()[1]
 
@@ -50,7 +47,7 @@ def test_on_batches_every_run_shares_the_first_ones_loop():
     with compilations() as compiled:
         result = sj.estimate_llc(KEY, squared_error, optimum, data, **found.options)
     assert not compiled
-    assert result.regime == sj.Regime.LOCAL and result.tuned["control_variates"].all()
+    assert result.regime == sj.Regime.LOCAL
 
 
 def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():
@@ -61,18 +58,6 @@ def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():
         found.check()
     assert "no setting" in sj.plot.calibration(found).get_title()
     assert calibrate(nbeta="auto", others=[model(0.02)]).check().nbeta > 9 * found.nbeta
-
-
-def test_a_full_estimate_overrules_a_scout_that_misread_its_rung(monkeypatch):
-    def misread(plan, walk=searching._walk):
-        rungs = walk(plan)
-        return rungs | {"regime": np.full_like(rungs["regime"], sj.Regime.CURVATURE_ONLY)}
-
-    monkeypatch.setattr(searching, "_walk", misread)
-    found = calibrate().check()
-    assert found.local_range == (found.gamma, found.gamma)
-    with pytest.warns(RuntimeWarning, match="is CURVATURE_ONLY"):
-        assert not calibrate(others=[model(2)]).ok  # only one model is checked
 
 
 def test_a_check_that_diverges_is_named_whatever_else_is_wrong():

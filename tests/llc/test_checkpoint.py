@@ -27,7 +27,7 @@ from problems import (
 
 import simplicity_jax as sj
 from simplicity_jax._src.io import folder as checkpoints
-from simplicity_jax._src.llc.plan import Plan
+from simplicity_jax._src.llc import estimate
 
 pytestmark = unchecked
 CPUS = jax.devices("cpu")
@@ -40,7 +40,7 @@ def newest_header(folder):
 
 
 def saved_steps(folder):
-    return [group["step"] for group in newest_header(folder)["groups"]]
+    return sorted(set(newest_header(folder)["reached"]))
 
 
 def batches():
@@ -51,39 +51,38 @@ def batches():
 @pytest.mark.parametrize(
     ("stop", "options"),
     [
-        ((25, 0), {"sampler": None, "params": OFF_MINIMUM}),
-        ((75, 1), {"chains_at_once": 1, "observables": {"w": abs}, "thin": 40}),
-        ((50, 0), {"data": batches(), "n": 256}),
-        ((25, 0), {"sampler": sj.samplers.nuts(), "batch_size": None}),
-        ((800, 0), {"sampler": None, "num_steps": 4000, "burn_in": 100, "tolerance": 0.2}),
+        (25, {"sampler": None, "params": OFF_MINIMUM}),
+        (75, {"chains_at_once": 1, "observables": {"w": abs}, "thin": 40}),
+        (50, {"data": batches(), "n": 256}),
+        (25, {"sampler": sj.samplers.nuts(), "batch_size": None}),
+        (140, {"sampler": None, "num_steps": 4000, "burn_in": 100, "tolerance": 0.2}),
     ],
-    ids=["from-the-mode", "second-round", "iterable", "nuts", "tolerance"],
+    ids=["from-the-mode", "in-turn", "iterable", "nuts", "tolerance"],
 )
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, stop, options):
     unbroken = run_regression(**options)
-    interrupt(run_regression, *stop, checkpoint_dir=tmp_path, **options)
+    interrupt(run_regression, stop, checkpoint_dir=tmp_path, **options)
     for _ in range(2):  # the second call finds the run finished
         resumed = run_regression(checkpoint_dir=tmp_path, **options)
         np.testing.assert_array_equal(resumed.trace, unbroken.trace)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), resumed, unbroken)
 
 
-def test_a_run_moves_between_drivers_and_devices(tmp_path):
+def test_a_run_moves_between_devices(tmp_path):
     options = {"sampler": None, "checkpoint_dir": tmp_path}
-    interrupt(run_regression, 14, **options)
-    interrupt(run_regression, 50, 1, chains_at_once=1, driver="host", **options)
-    assert saved_steps(tmp_path) == [120, 75, 18]
-    resumed = run_regression(devices=CPUS[:2], **options)
-    assert_same_chains(resumed, unbroken := run_regression(sampler=None))
-    assert resumed.llc == pytest.approx(float(unbroken.llc), rel=1e-3)
+    interrupt(run_regression, 14, devices=CPUS[:2], **options)
+    interrupt(run_regression, 50, chains_at_once=1, **options)
+    assert saved_steps(tmp_path) == [80]
+    resumed = run_regression(devices=CPUS[:3], **options)
+    assert_same_chains(resumed, run_regression(sampler=None, devices=CPUS[:2]), 0.02)
 
 
 def test_the_plain_call_resumes_with_its_choice_and_repeats_no_preparation(tmp_path, monkeypatch):
     unbroken = run_plain()
     interrupt(run_plain, 50, checkpoint_dir=tmp_path)
-    monkeypatch.delattr(Plan, "preparation")
+    monkeypatch.delattr(estimate, "choose")
     for _ in range(2):
-        resumed = run_plain(checkpoint_dir=tmp_path, driver="host")
+        resumed = run_plain(checkpoint_dir=tmp_path)
         assert resumed.gamma == unbroken.gamma and resumed.relative and resumed.settings["relative"]
         assert_same_chains(resumed, unbroken, 5e-3)
         for name in ("relative_distance", "loss_share", "prior_ratio"):
@@ -94,18 +93,18 @@ def test_the_plain_call_resumes_with_its_choice_and_repeats_no_preparation(tmp_p
 def test_ctrl_c_saves_the_last_block(tmp_path):
     before = signal.getsignal(signal.SIGINT)
     interrupt(run_regression, 50, checkpoint_dir=tmp_path)
-    assert saved_steps(tmp_path) == [75] and signal.getsignal(signal.SIGINT) is before
+    assert saved_steps(tmp_path) == [80] and signal.getsignal(signal.SIGINT) is before
 
 
 def test_a_run_saves_and_goes_on_if_the_callers_handler_returns(tmp_path):
     seen = []
     before = signal.signal(signal.SIGTERM, lambda *_: seen.append(saved_steps(tmp_path)))
     try:
-        with watching_chains(lambda x: x.step == 50 and signal.raise_signal(signal.SIGTERM)):
+        with watching_chains(lambda x: x.clock.step == 60 and signal.raise_signal(signal.SIGTERM)):
             result = run_regression(checkpoint_dir=tmp_path)
     finally:
         signal.signal(signal.SIGTERM, before)
-    assert seen == [[75]]
+    assert seen == [[80]]
     assert_same_chains(result, run_regression(), 0)
 
 
@@ -117,10 +116,10 @@ def start_process(code):
 
 def test_sigterm_saves_the_last_block_and_ends_the_process(tmp_path):
     process = start_process(
-        "with problems.watching_chains(lambda x: x.step == 50 and os.kill(os.getpid(), 15)):\n"
+        "with problems.watching_chains(lambda x: x.clock.step == 60 and os.kill(os.getpid(), 15)):\n"
         f"    problems.run_regression(checkpoint_dir={str(tmp_path)!r})"
     )
-    assert process.wait(180) == -signal.SIGTERM and saved_steps(tmp_path) == [75]
+    assert process.wait(180) == -signal.SIGTERM and saved_steps(tmp_path) == [80]
     assert_same_chains(run_regression(checkpoint_dir=tmp_path), run_regression(), 0)
 
 
@@ -158,7 +157,7 @@ def finished(tmp_path_factory):
         ({"baseline": "start"}, "baseline"),
         ({"key": jax.random.key(1)}, "key"),
         ({"loss_fn": lambda w, batch: 2 * squared_error(w, batch)}, "loss_fn"),
-        ({"control_variates": True}, "control_variates"),
+        ({"control_variates": False}, "control_variates"),
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(finished, change, named):
@@ -180,8 +179,8 @@ def test_a_truncated_checkpoint_gets_a_clear_error(finished, tmp_path, part):
 
 def test_a_later_format_is_refused(finished, tmp_path):
     header = max(shutil.copytree(finished, tmp_path / "copy").glob("chains_*/header/metadata"))
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 5}))
-    with pytest.raises(ValueError, match="format version 5"):
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 6}))
+    with pytest.raises(ValueError, match="format version 6"):
         run_regression(checkpoint_dir=tmp_path / "copy")
 
 
@@ -205,13 +204,13 @@ def test_another_observable_under_the_same_name_is_refused(tmp_path):
 
 
 def swap_an_array(newest, older):
-    for path in newest.glob("arrays/*position*"):
+    for path in newest.glob("arrays/*rows*"):
         shutil.copytree(older / "arrays" / path.name, path, dirs_exist_ok=True)
 
 
 def change_the_step(newest, older):
     header = newest / "header" / "metadata"
-    header.write_text(header.read_text().replace('"step": 50', '"step": 75'))
+    header.write_text(header.read_text().replace("[60, 60, 60]", "[80, 80, 80]"))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +221,7 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(tmp_path, damag
         run_regression(checkpoint_dir=tmp_path, checkpoint_every=0)
     older, newest = sorted(tmp_path.iterdir())
     damage(newest, older)
-    with pytest.warns(RuntimeWarning, match="chains_3 is truncated or damaged.*one before"):
+    with pytest.warns(RuntimeWarning, match="chains_4 is truncated or damaged.*one before"):
         assert_same_chains(run_regression(checkpoint_dir=tmp_path), run_regression(), 0)
     assert newest.exists()
 
@@ -237,11 +236,11 @@ def test_any_folder_name_resumes_and_others_files_are_left_alone(tmp_path, monke
         path.parent.mkdir(parents=True)
         path.write_text("theirs")
     interrupt(run_regression, 25, checkpoint_dir=name)
-    monkeypatch.delattr(Plan, "preparation")
+    monkeypatch.delattr(estimate, "choose")
     assert np.all(run_regression(checkpoint_dir=name).trace[:, 1:])
     assert all(path.read_text() == "theirs" for path in foreign) and not (tmp_path / "~").exists()
     header = newest_header(folder)
-    assert (header["format_version"], header["library_version"]) == (4, sj.__version__)
+    assert (header["format_version"], header["library_version"]) == (5, sj.__version__)
 
 
 def test_an_address_stays_an_address(tmp_path, monkeypatch):
@@ -262,7 +261,7 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(finished, monke
     kind, opener = type(epath.Path(finished)), type(epath.Path(finished)).open
 
     def guarded(path, *args, **options):
-        if "trace" in str(path):
+        if "progress.log" in str(path):
             raise PermissionError(13, "Permission denied", str(path))
         return opener(path, *args, **options)
 
@@ -271,13 +270,13 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(finished, monke
 
     monkeypatch.setattr(kind, "open", guarded)
     monkeypatch.setattr(checkpoints.Folder, "_read_arrays", fail)
-    with pytest.raises(PermissionError, match="trace"):
+    with pytest.raises(PermissionError, match="progress.log"):
         run_regression(checkpoint_dir=finished)
 
 
 def test_a_folder_that_cannot_be_written_fails_before_the_first_step(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.delattr(Plan, "preparation")
+    monkeypatch.delattr(estimate, "choose")
     with pytest.raises(OSError, match="file"):
         run_regression(checkpoint_dir=tmp_path / "file" / "run")
 

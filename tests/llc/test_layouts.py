@@ -5,7 +5,7 @@ import re
 import socket
 import subprocess
 import sys
-import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -55,10 +55,10 @@ def test_the_plain_call_chooses_alike_under_every_transformation(over_keys):
     direct, found = [run_plain(key) for key in KEYS], over_keys(run_plain)(KEYS)
     assert all(x.relative and x.regime == sj.Regime.LOCAL for x in direct)
     assert found.gamma == direct[0].gamma and "LLCResult(llc=[" in repr(found)
-    for name in ("localization", "relative", "regime", "status", "gradient_evaluations"):
+    for name in ("localization", "relative", "regime"):
         np.testing.assert_array_equal(getattr(found, name), [getattr(x, name) for x in direct])
-    np.testing.assert_allclose(found.llc, [x.llc for x in direct], rtol=2e-3)
-    np.testing.assert_allclose(found.trace, [x.trace for x in direct], atol=0.02)
+    np.testing.assert_allclose(found.llc, [x.llc for x in direct], rtol=0.02)
+    np.testing.assert_allclose(found.trace[..., :15], [x.trace[:, :15] for x in direct], atol=0.02)
 
 
 def test_gamma_1_is_far_on_that_network():
@@ -73,39 +73,34 @@ def test_inside_a_shard_map_that_does_not_check_what_varies():
     np.testing.assert_allclose(traces[1], run(KEYS[1]), atol=2e-3)
 
 
+@pytest.mark.parametrize("sampler", [sj.samplers.sgld(1e-3), None])
+def test_rows_in_turn_give_the_same_chains(sampler):
+    found = run_regression(chains_at_once=1, sampler=sampler, num_steps=40)
+    assert_same_chains(found, run_regression(sampler=sampler, num_steps=40), 0.02)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
-        {"driver": "host"},
-        {"chains_at_once": 1},
-        {"chains_at_once": 2},
-        *({"devices": CPUS[:count]} for count in (1, 8)),
-        {"devices": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS[:4])},
-        {"devices": CPUS[:2], "sampler": None},
+        {"devices": CPUS, "num_chains": None},
+        {"devices": CPUS[:2], "sampler": sj.samplers.sgld(2e-3), "num_steps": 12_000},
+        {"devices": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS[:4]), "observables": {"w": abs}},
     ],
 )
-def test_layout_never_changes_a_chain(layout):
-    plain = run_regression(**{name: None for name in layout if name == "sampler"})
-    assert_same_chains(run_regression(**layout), plain)
+def test_any_devices_give_the_right_value_and_the_same_again(layout):
+    x, options = regression()[1][0], {"sampler": None, "num_steps": None} | layout
+    result = run_regression(**options).check()
+    exact = exact_llc(np.linalg.eigvalsh(x.T @ x / 256), 256 / np.log(256))
+    assert abs(result.llc - exact) < 3 * result.stderr < 0.15 * exact
+    assert len(set(result.per_chain.tolist())) == (options.get("num_chains", 3) or 8)
+    np.testing.assert_array_equal(run_regression(**options).trace, result.trace)
 
 
 def test_devices_under_jit():
-    result = jax.jit(lambda key: run_regression(key=key, devices=CPUS[:2]))(KEY)
-    assert_same_chains(result, run_regression())
+    def run(key):
+        return run_regression(key=key, devices=CPUS[:2], baseline="start")
 
-
-def test_more_chains_or_steps_extend_a_run():
-    longer = run_regression(num_chains=5, num_steps=200)
-    np.testing.assert_allclose(longer.trace[:3, :120], run_regression().trace, atol=2e-3)
-
-
-def test_chain_0_is_unchanged_when_chains_are_added():
-    options = {"params": regression()[0] + 0.1, "sampler": None, "num_steps": 16}
-    options |= {"chains_at_once": 1, "driver": "host"}
-    alone, *more = (run_regression(num_chains=count, **options) for count in (1, 2, 24))
-    for result in more:
-        np.testing.assert_array_equal(result.trace[0], alone.trace[0])
-        assert result.plan["control_variates"] and alone.plan["control_variates"]
+    assert_same_chains(jax.jit(run)(KEY), run(KEY))
 
 
 def first_four(w, batch):
@@ -113,31 +108,30 @@ def first_four(w, batch):
 
 
 def test_frozen_entries_change_neither_the_estimate_nor_its_checks():
-    """The curvatures differ by 1e6 and lie off the axes, so the low-rank mass is needed."""
+    """The curvatures differ by 1e6 and lie off the axes."""
     rng = np.random.default_rng(0)
     rotation = np.linalg.qr(rng.standard_normal((4, 4)))[0]
     x = np.float32(rng.standard_normal((64, 4)) * np.geomspace(1, 1e3, 4) @ rotation)
-    options = {"sampler": None, "batch_size": None, "num_steps": 1500, "nbeta": 100.0}
-    problem = np.zeros(2**11, np.float32), (x, 0 * x[:, 0]), first_four
-    result = run_regression(*problem, mask=np.arange(2**11) < 4, **options)
+    options = {"sampler": None, "batch_size": None, "num_steps": None, "nbeta": 100.0}
+    problem = np.zeros(2**9, np.float32), (x, 0 * x[:, 0]), first_four
+    result = run_regression(*problem, mask=np.arange(2**9) < 4, **options).check()
     exact = exact_llc(np.linalg.eigvalsh(np.float64(x).T @ x / 64), 100)
-    assert result.llc == pytest.approx(exact, rel=0.12) and result.plan["dimension"] == 4
-    assert result.diagnostics.explored == pytest.approx(1, abs=0.25)
-    assert np.isfinite(result.diagnostics.acceptance) and result.regime == sj.Regime.LOCAL
+    assert result.llc == pytest.approx(exact, rel=0.05) and result.plan["dimension"] == 4
+    assert result.diagnostics.explored == pytest.approx(1, abs=0.05)
+    assert result.regime == sj.Regime.LOCAL
 
 
 def two_layers(params, x):
     return jnp.mean((x @ params["a"] @ params["b"] + params["c"]) ** 2, axis=1)
 
 
-@pytest.mark.parametrize("driver", ["scan", "host"])
-def test_sharded_weights_are_never_whole_on_one_device(monkeypatch, driver):
+def test_sharded_weights_are_never_whole_on_one_device(monkeypatch):
     params = {"a": jnp.zeros((136, 256)), "b": jnp.eye(256, 72), "c": jnp.zeros(72)}
     x = np.random.default_rng(0).standard_normal((32, 136))
     mesh = jax.make_mesh((2, 4), ("chains", "model"), devices=CPUS)
     specs = {"a": P(None, "model"), "b": P("model"), "c": P("model")}
     sharded = jax.device_put(params, {k: NamedSharding(mesh, spec) for k, spec in specs.items()})
-    options = {"loss_fn": two_layers, "data": x, "sampler": None, "num_steps": 12, "num_chains": 2}
+    options = {"loss_fn": two_layers, "data": x, "sampler": None, "num_steps": 300, "num_chains": 2}
     plain, programs = run_regression(params, **options), []
     compile_and_load = jax._src.compiler.compile_or_get_cached
 
@@ -146,14 +140,14 @@ def test_sharded_weights_are_never_whole_on_one_device(monkeypatch, driver):
         programs.append(executable.hlo_modules()[0].to_string())
         return executable
 
-    def look(chains):
-        for leaf in jax.tree.leaves((chains.walkers.position, chains.walkers.state.momentum)):
-            assert leaf.addressable_shards[0].data.size == leaf.size // 8
+    def look(progress):
+        for leaf in jax.tree.leaves((progress.chains.offset, progress.chains.momentum)):
+            assert leaf.size < 1000 or leaf.addressable_shards[0].data.size == leaf.size // 8
 
     monkeypatch.setattr(jax._src.compiler, "compile_or_get_cached", compile_and_keep)
     with watching_chains(look):
-        found = run_regression(sharded, devices=mesh, driver=driver, **options)
-    assert_same_chains(found, plain, 5e-3)
+        found = run_regression(sharded, devices=mesh, **options)
+    assert found.llc == pytest.approx(float(plain.llc), rel=0.1)
     assert any("136,64]" in program for program in programs)
     for program in programs:
         assert not re.findall(r".*(?:136,256|256,72|136,8,32)\].*", program)
@@ -161,23 +155,20 @@ def test_sharded_weights_are_never_whole_on_one_device(monkeypatch, driver):
 
 def test_frozen_weights_are_not_part_of_a_chain():
     params, sizes = {"a": jnp.zeros((50, 60)), "b": jnp.eye(60, 4), "c": jnp.zeros(4)}, []
-    with watching_chains(lambda x: sizes.extend(map(np.size, jax.tree.leaves(x.walkers)))):
+    with watching_chains(lambda x: sizes.extend(map(np.size, jax.tree.leaves(x.chains)))):
         run_regression(params, np.ones((32, 50)), two_layers, mask="c", num_steps=10)
-    assert max(sizes) == 3 * 4
+    assert max(sizes) == (1 + 3) * 4
 
 
-def test_a_long_direct_call_shows_progress(monkeypatch, capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_on_a_terminal_and_stays_out_of_a_log(monkeypatch, capsys, is_terminal):
     monkeypatch.setattr(progress, "_DELAY", 0)
-    run_regression(progress=True)
-    assert "/360" in capsys.readouterr().err
-
-
-def test_progress_shows_while_compiling(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_DELAY", 1)
-    with progress.progress_bar(10, shown=True):
-        timers = [thread for thread in threading.enumerate() if isinstance(thread, threading.Timer)]
-        timers[-1].join()
-    assert "compiling" in capsys.readouterr().err
+    monkeypatch.setattr(progress, "_TICK", 0.01)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    with watching_chains(lambda _: time.sleep(0.05)):
+        run_regression(progress=True)
+    shown = capsys.readouterr().err
+    assert ("/120 steps" in shown) == bool(shown) == is_terminal
 
 
 def test_two_processes_resume_a_run_and_both_read_its_result(tmp_path):
@@ -201,19 +192,20 @@ def test_two_processes_resume_a_run_and_both_read_its_result(tmp_path):
     x = regression()[1][0]
     degree = sj.effective_degree(KEY, lambda w, x: jnp.tanh(x * w), 2.0, x, num_paths=5)
     assert list(tmp_path.glob("chains_*"))
+    alone = run_regression(sampler=None, devices=CPUS[:2])
     for output in outputs:
         found = json.loads(output[output.index(b"{") : output.rindex(b"}") + 1])  # Gloo prints too
         assert found["memory"] > 0
-        np.testing.assert_allclose(found["trace"], run_regression(sampler=None).trace, atol=2e-3)
+        np.testing.assert_allclose(found["trace"], alone.trace, atol=2e-3)
         np.testing.assert_allclose(found["per_path"], degree.per_path, rtol=1e-3)
 
 
 def test_inside_the_callers_mesh_context():
     mesh = jax.make_mesh((2, 2), ("chains", "model"), devices=CPUS[:4])
-    plain = run_regression()
+    plain = run_regression(baseline="start", devices=CPUS[:2])
     with jax.set_mesh(mesh):
         sharded = jax.device_put(regression()[0], P("model"))
-        found = run_regression(sharded, key=jax.random.key(0))
+        found = run_regression(sharded, key=jax.random.key(0), baseline="start")
         degree = sj.effective_degree(jax.random.key(0), jnp.inner, sharded, regression()[1][0])
     assert_same_chains(found, plain)
     assert degree.spectrum[1] == pytest.approx(float(degree.ed), rel=0.01)

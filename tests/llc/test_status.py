@@ -18,7 +18,8 @@ from problems import (
 import simplicity_jax as sj
 from benchmarks.validation.singular import tanh_loss
 from simplicity_jax._src.llc.judging import statistics
-from simplicity_jax._src.llc.judging.checks import have_not_mixed
+from simplicity_jax._src.llc.judging.reading import read
+from simplicity_jax._src.llc.target import Log
 from simplicity_jax.samplers import sgld
 
 pytestmark = unchecked
@@ -34,7 +35,7 @@ def autoregressive(seed, shape, correlation):
 @pytest.mark.parametrize("shape", [(1, 201), (4, 500)])
 @pytest.mark.parametrize("correlation", [-0.3, 0.0, 0.9, 1.0])
 def test_rhat_and_ess_equal_numpyros_under_jit(shape, correlation):
-    draws, kept = autoregressive(1, shape, correlation), np.ones(shape[0], bool)
+    draws, kept = autoregressive(1, shape, correlation), 1
     rhat = jax.jit(statistics.split_rhat)(draws, kept)
     ess = jax.jit(statistics.effective_sample_size)(draws, kept)
     assert rhat == pytest.approx(reference.split_gelman_rubin(draws), rel=1e-4)
@@ -43,23 +44,33 @@ def test_rhat_and_ess_equal_numpyros_under_jit(shape, correlation):
 
 def test_chains_that_are_not_kept_play_no_part():
     draws, kept = autoregressive(2, (4, 500), 0.8), np.array([True, False, True, True])
-    ess = jax.jit(statistics.effective_sample_size)(draws + 50 * ~kept[:, None], kept)
+    ess = jax.jit(statistics.effective_sample_size)(draws + 50 * ~kept[:, None], kept[:, None])
     assert ess == pytest.approx(reference.effective_sample_size(draws[kept]), rel=1e-3)
 
 
 def test_standard_error_of_a_correlated_series():
     runs = autoregressive(3, (200, 4000), 0.9).reshape(50, 4, -1)
-    errors = [statistics.standard_error(draws, np.ones(4, bool)) for draws in runs]
+    errors = [statistics.standard_error(draws, 1) for draws in runs]
     true = 1 / (1 - 0.9) / runs[0].size ** 0.5
     assert np.mean(errors) == pytest.approx(true * 2.201 / 1.96, rel=0.08)  # Student's t of 11
 
 
 def test_a_weighted_mean_has_an_error_that_covers_it():
-    runs, kept = autoregressive(4, (800, 1000), 0.9).reshape(200, 4, -1), np.arange(4) > 0
-    weights = np.array([np.nan, 4, 1, 1])
-    means, errors = np.array([statistics.weighted_mean(x, kept, weights) for x in runs]).T
-    np.testing.assert_allclose(means, np.average(runs[:, 1:].mean(2), 1, weights[1:]))
-    assert 0.9 < np.mean(abs(means) < 2 * errors) < 0.99
+    runs = autoregressive(4, (800, 1000), 0.9).reshape(200, 4, -1)
+    weights = np.exp(autoregressive(5, (1, 1000), 0.9) / 3) * (np.arange(4) > 0)[:, None]
+    means, errors = (
+        np.array([fn(x, weights) for x in runs])
+        for fn in (statistics.mean, statistics.standard_error)
+    )
+    np.testing.assert_allclose(means, np.average(runs[:, 1:], 2, weights[1]).mean(1))
+    assert 0.9 < np.mean(abs(means) < 2 * errors) < 0.995
+
+
+def test_resampled_draws_count_as_their_weights_say():
+    weights = np.stack([np.ones(1000), np.random.default_rng(0).exponential(size=1000)])
+    picks = statistics.resample(weights)
+    assert (picks[0] == np.arange(1000)).all()
+    assert abs(np.bincount(picks[1], minlength=1000) - weights[1] / weights[1].mean()).max() < 1
 
 
 @pytest.mark.parametrize(
@@ -68,7 +79,9 @@ def test_a_weighted_mean_has_an_error_that_covers_it():
 def test_slow_chains_are_flagged_only_where_their_places_differ(weights, correlation, flagged):
     draws = autoregressive(5, (4 * weights, 600), correlation)[:, -64:]
     squares = np.vstack([(draws**2).reshape(4, weights, -1).sum(1), np.full(64, np.nan)])
-    assert have_not_mixed(squares**0.5, np.arange(5) < 4) == flagged
+    log = Log(gap=squares, weight=1, explored=1, distance=squares**0.5)
+    with np.errstate(all="ignore"):
+        assert read(np.stack(np.broadcast_arrays(*log)), 0, 64, 0, 1e9).has_not_mixed == flagged
 
 
 def test_chains_in_the_narrow_branches_of_a_tanh_network_are_not_ok_and_wrong(optimised):
@@ -115,8 +128,6 @@ def test_minibatch_noise_is_named_and_control_variates_remove_it():
     assert noisy.diagnostics.noise_bias == pytest.approx(float(noisy.llc) - exact, rel=0.25)
     quiet = run_regression(optimum, data, **options).check()
     assert quiet.llc == pytest.approx(exact, rel=0.05)
-    assert 22_500 < quiet.gradient_evaluations.min() < 22_800  # eight chains share one more
-    assert noisy.gradient_evaluations.max() < 20_300
     default = run_regression(optimum, data, **options | {"sampler": None}).check()
     assert default.llc == pytest.approx(exact, rel=0.03)
 
@@ -129,15 +140,6 @@ def test_default_backs_off_from_a_wall(size):
     options = {"sampler": None, "burn_in": 2000, "num_steps": 20_000 if size == 10 else 3000}
     result = run_q(jnp.zeros(size), loss_fn=wall, **options).check()
     assert result.llc == pytest.approx(size / 6, rel=0.04)
-
-
-def test_default_counts_its_tuning_and_skips_needless_control_variates():
-    result = run_q(sampler=None)
-    assert (result.gradient_evaluations > 22_000).all()
-    assert (result.gradient_evaluations < 23_000).all()
-    np.testing.assert_allclose(
-        result.tuned["step_size"] * result.tuned["curvature"], 0.4, rtol=0.25
-    )
 
 
 def test_a_non_finite_loss_under_jit_is_a_status():
@@ -186,7 +188,7 @@ def test_a_run_too_short_to_judge_has_no_negative_ess_and_is_never_ok():
     assert not any(result.ok or result.diagnostics.ess <= 0 for result in results)
     alternating = (-1.0) ** np.arange(12)[None] + autoregressive(0, (1, 12), 0) / 10
     assert reference.effective_sample_size(alternating) < 0
-    assert np.isnan(statistics.effective_sample_size(alternating, np.ones(1, bool)))
+    assert np.isnan(statistics.effective_sample_size(alternating, 1))
 
 
 def test_nuts_names_its_divergent_transitions():

@@ -16,9 +16,9 @@ from problems import KEY, interrupted_at, run_regression
 import simplicity_jax as sj
 from simplicity_jax._src.cli.main import main
 from simplicity_jax._src.cli.spelling import spelling
+from simplicity_jax._src.llc.drive import Run
 from simplicity_jax._src.llc.judging.advice import explain
 from simplicity_jax._src.llc.judging.status import gravest
-from simplicity_jax._src.llc.rounds import Chains
 from simplicity_jax._src.lm import recording
 from simplicity_jax._src.study import jobs
 
@@ -94,7 +94,7 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
 
     for damage in (
         lambda: cut_off(zarr.Group, "create_array"),
-        lambda: cut_off(Chains, "advance"),  # which leaves an empty store, and finished chains
+        lambda: cut_off(Run, "advance"),  # which leaves an empty store, and finished chains
         lambda: shutil.rmtree("losses.zarr/loss"),
     ):
         damage()

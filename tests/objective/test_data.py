@@ -1,4 +1,3 @@
-import itertools
 
 import jax
 import numpy as np
@@ -15,11 +14,6 @@ from problems import (
 
 from simplicity_jax._src.llc.estimate import with_defaults
 from simplicity_jax._src.llc.plan import make_plan
-from simplicity_jax._src.llc.preparing import prepared
-from simplicity_jax._src.llc.run import host
-from simplicity_jax._src.objective import loaders
-from simplicity_jax._src.objective.cost import Cost
-from simplicity_jax._src.objective.data import Batch, fill, open_data
 
 pytestmark = unchecked
 
@@ -44,81 +38,12 @@ def test_an_iterable_gives_the_chains_of_its_arrays():
     assert_same_chains(run_regression(data=batches, n=256), run_regression())
 
 
-def test_the_preparation_reads_different_batches_of_an_iterable(monkeypatch):
-    evaluate, seen = host.evaluate, []
-
-    def watched(layout, target, query, *rest):
-        seen.append(tuple(np.asarray(query.batch.rows[0]).tolist()))
-        return evaluate(layout, target, query, *rest)
-
-    monkeypatch.setattr(host, "evaluate", watched)
-    optimum, data = regression()
-    options = with_defaults({"n": 256, "localization": 1.0, "num_chains": 3})
-    plan = make_plan(KEY, squared_error, optimum, as_batches(data, 16), options)
-    fall = prepared(plan, plan.survey(), plan.start()).state["survey"].fall
-    exact = (squared_error(0 * optimum, data) - squared_error(optimum, data)).mean()
-    assert fall.count == 8 and fall.stderr > 0 and abs(fall.value - exact) < 3 * fall.stderr
-    assert len(set(seen)) > 8 and all(min(rows) < 16 and max(rows) >= 240 for rows in seen)
-
-
-class Loader:
-    """Refills one buffer, as loaders with shared memory do."""
-
-    def __len__(self):
-        return 4
-
-    def __iter__(self):
-        buffer = np.zeros(3, jax.numpy.bfloat16)
-        for start in range(0, 12, 3):
-            buffer[:] = np.arange(start, start + 3)
-            yield buffer
-
-
-THREES = [np.arange(i, i + 3) for i in range(0, 12, 3)]
-
-
-@pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        (Loader, range(12)),
-        (lambda: itertools.cycle(THREES), range(11)),
-        (lambda: [THREES[0], THREES[1] + 0.5], [0, 1, 2, 3.5, 4.5, 5.5]),
-    ],
-    ids=["loader", "endless", "integers-then-floats"],
-)
-def test_one_epoch_is_read(source, expected, on_disk, monkeypatch, tmp_path):
-    monkeypatch.setattr(loaders, "_MAX_BYTES_IN_MEMORY", 0 if on_disk else 2**28)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    data, feed = open_data(source(), len(expected), None)
-    assert data.examples(fill(feed, Batch(np.arange(data.n)))).tolist() == list(expected)
-    assert data.batch_size == 3 and (feed is not None) == on_disk and not any(tmp_path.iterdir())
-
-
-MASKED = np.ma.masked_equal(np.arange(3.0), 1)
-RAGGED = [{"ids": np.zeros((4, 7))}, {"ids": np.zeros((4, 9))}]
-
-
-@pytest.mark.parametrize(
-    ("data", "n", "message"),
-    [
-        (THREES, 13, "n is 13, .* after 12 examples"),
-        (iter([]), 13, "after 0 examples"),
-        (THREES, 6, "n is 6, but data holds 12 examples"),
-        (Loader(), 11, "n is 11, but data holds 12 examples"),
-        (Loader(), 6, "n is 6, but data holds about 12 examples"),
-        (itertools.repeat(np.zeros(3, bool)), 2**30 + 1, "function from a key"),
-        (itertools.repeat(np.zeros((3, 2**10))), 2**23 + 1, "function from a key"),
-        (MASKED, None, "masked arrays"),
-        ([np.zeros(3), MASKED], 6, "masked arrays"),
-        (RAGGED, 8, r"differ in shape: .*\(7,\).*\(9,\).* Pad"),
-        (iter(RAGGED), 8, "differ in shape"),
-        (iter([np.array(["a", None])]), 2, "arrays of numbers"),
-    ],
-)
-def test_an_iterable_that_would_be_misread_is_refused(data, n, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        run_regression(data=data, n=n, batch_size=None)
+def test_the_loss_share_is_from_all_parts_of_an_ordered_iterable():
+    optimum, (x, y) = regression()
+    order = np.argsort(y**2)
+    result = run_regression(data=as_batches((x[order], y[order]), 16), n=256)
+    fall = np.mean(y**2 - (x @ optimum - y) ** 2) / 2
+    assert result.diagnostics.loss_share == pytest.approx(result.llc / result.nbeta / fall, rel=0.1)
 
 
 def test_a_list_of_traced_batches_is_refused():
@@ -129,7 +54,7 @@ def test_a_list_of_traced_batches_is_refused():
 @pytest.mark.parametrize("reduce", [lambda x: x, lambda x: x.mean()], ids=["each", "mean"])
 def test_a_pass_weighs_a_ragged_last_batch_rightly(reduce):
     optimum, (x, y) = regression()
-    options = {"batch_size": 100, "control_variates": True, "num_steps": 400, "driver": "host"}
+    options = {"batch_size": 100, "control_variates": True, "num_steps": 400}
     moved = optimum + 0.1
     result = run_regression(moved, loss_fn=lambda w, b: reduce(squared_error(w, b)), **options)
     assert result.loss == pytest.approx(squared_error(moved, (x, y)).mean(), rel=1e-3)
@@ -148,9 +73,7 @@ def test_the_default_batch_follows_the_cost_of_an_example():
         plan = make_plan(KEY, loss_fn, np.ones((1, 64)), np.ones(2000), with_defaults({}))
         return plan.settings["batch_size"]
 
-    assert [batch_size(width) for width in (1, 2**14, 2**21)] == [2000, 64, 4]
-    sizes = [Cost(products=n * 2**17).affordable_batch(n, is_whole=True) for n in (500, 600)]
-    assert sizes == [500, 128] and Cost(products=2**32).affordable_batch(512, False) == 64
+    assert [batch_size(width) for width in (1, 2**14, 2**21)] == [2000, 64, 1]
 
 
 def test_a_raw_rbg_key_equals_the_typed_one():

@@ -118,8 +118,8 @@ def test_a_convolution_gives_the_same_chains_in_a_loop_and_from_the_host():
         return conv.apply(variables, x) ** 2
 
     variables = conv.init(KEY, images)
-    scanned = run(variables, images, loss_fn, driver="scan", chains_at_once=3)
-    assert_same_chains(run(variables, images, loss_fn, driver="host"), scanned)
+    scanned = run(variables, images, loss_fn, chains_at_once=4)
+    assert_same_chains(run(variables, images, loss_fn), scanned)
 
 
 def squares(params, constants):

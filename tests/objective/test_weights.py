@@ -122,7 +122,7 @@ def output_loss(model, x):
 )
 def test_models_that_only_touch_their_state_run(build):
     model = build()
-    options = {"num_steps": 5, "driver": "host", "num_chains": 1, "baseline": "start"}
+    options = {"num_steps": 5, "num_chains": 1, "baseline": "start"}
     result = run_regression(model, X, output_loss, **options)
     model.eval()
     assert result.loss == pytest.approx(float(output_loss(model, X).mean()), rel=1e-3)

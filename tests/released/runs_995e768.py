@@ -25,7 +25,7 @@ CHECKPOINTS = {
         (0, 100),
     ),
     "half_second_round": (
-        {"sampler": sj.samplers.underdamped(4e-3), "chains_at_once": 1, "driver": "host"},
+        {"sampler": sj.samplers.underdamped(4e-3), "chains_at_once": 1},
         (1, 325),
     ),
     "half_own_sampler": ({"sampler": first.Heavy(4e-3)}, (0, 350)),

@@ -63,7 +63,6 @@ def test_estimate_llc_and_its_result(tmp_path):
         matmul_precision="highest",
         devices=jax.devices()[:1],
         chains_at_once=3,
-        driver="scan",
         checkpoint_dir=tmp_path / "run",
         checkpoint_every=300.0,
         progress=False,
@@ -73,12 +72,12 @@ def test_estimate_llc_and_its_result(tmp_path):
     assert result.trace.shape == (3, 3000) and result.observables["probes"].shape == (3, 50, 3)
     per_chain = (result.per_chain, result.status, result.gradient_evaluations)
     assert all(x.shape == (3,) for x in (*per_chain, *result.tuned.values()))
-    assert {"step_size", "momentum", "temperature", "curvature", "restarts"} <= set(result.tuned)
+    assert {"step_size", "momentum", "restarts"} <= set(result.tuned)
     assert (result.nbeta, result.localization) == (runs.NBETA, runs.LOCALIZATION)
     assert result.sampler["step_size"] == pytest.approx(0.4) and result.settings["burn_in"] == 500
     assert result.loss == pytest.approx(0, abs=1e-6) and result.message == sj.Status.OK.message
     assert result.wbic == pytest.approx(64 * float(result.llc) / runs.NBETA, rel=1e-3)
-    evidence = "rhat ess drift drift_stderr distance acceptance step_bias noise_bias descent"
+    evidence = "rhat ess drift drift_stderr distance step_bias noise_bias descent"
     for name in [*evidence.split(), "descent_stderr"]:
         assert np.isfinite(getattr(result.diagnostics, name)).all()
         assert type(result.metrics(prefix="a/")[f"a/{name}"]) is float

@@ -1,4 +1,4 @@
-"""How `files_995e768/` was made: run this from `tests/`, with that commit installed."""
+"""How `files_995e768/` was made: run this from that commit's `tests/`, with it installed."""
 
 import contextlib
 import json

@@ -9,7 +9,7 @@ from problems import KEY, ZEROS, compilations, exact_llc, quadratic, run_q, unch
 
 import simplicity_jax as sj
 from benchmarks.common.exact import quadrature
-from simplicity_jax._src.samplers.noise import draw_noise, four_point_noise
+from simplicity_jax._src.samplers.noise import byte_noise, draw_noise
 from simplicity_jax.samplers import adaptive, nuts, rmsprop_sgld, sgld, sgnht, underdamped
 
 
@@ -261,9 +261,9 @@ def test_only_the_weights_that_move_decide_the_automatic_noise(moving):
     assert (abs(noise) == 1).all() == (moving == 1024) and noise.var() == pytest.approx(1, rel=0.1)
 
 
-def test_four_point_noise_has_a_gaussians_moments_in_any_shape():
-    like = {"wide": jnp.zeros((2000, 70)), "narrow": jnp.zeros((20_000, 7)), "one": jnp.zeros(())}
-    noise = jax.jit(four_point_noise)(KEY, like)
+def test_byte_noise_has_a_gaussians_moments_in_any_shape():
+    like = {"wide": jnp.zeros((2000, 70)), "narrow": jnp.zeros((20_000, 7)), "one": jnp.zeros(1)}
+    noise = dict(zip(like, jax.jit(byte_noise)(KEY, list(like.values())), strict=True))
     assert jax.tree.map(jnp.shape, noise) == jax.tree.map(jnp.shape, like)
     wide, narrow = (np.ravel(noise[name]) for name in ("wide", "narrow"))
     for x in (wide, narrow):

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import math
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 
 from benchmarks import cli
 from benchmarks.common.origin import current_origin
-from benchmarks.speed import degree, kernels, kernels_hlo, scaling, session, table
+from benchmarks.speed import degree, scaling, session, table
 from benchmarks.speed.meters import TURNS, Timing, take_turn, timed
 from benchmarks.speed.processes import ProcessFailed, in_new_process
 
@@ -110,75 +109,6 @@ def test_degree_speed_writes_its_ratios(tmp_path, here):
     row = results_in(tmp_path)["models"]["tiny-mlp"]
     assert row["weights"] == 65 * 128 + 129 * 10
     assert row["ed_ratio"] == pytest.approx(row["ed_seconds"] / row["forward_seconds"])
-
-
-HLO = """HloModule block
-
-%take (data: f32[100,4], row: s32[]) -> f32[1,4] {
-  %data = f32[100,4]{1,0} parameter(0)
-  %row = s32[] parameter(1)
-  ROOT %part = f32[1,4]{1,0} dynamic-slice(%data, %row, %row), metadata={op_name="jit(f)/gather"}
-}
-
-%put (log: f32[25,4], new: f32[1,4], at: s32[]) -> f32[25,4] {
-  %log = f32[25,4]{1,0} parameter(0)
-  %new = f32[1,4]{1,0} parameter(1)
-  %at = s32[] parameter(2)
-  ROOT %written = f32[25,4]{1,0} dynamic-update-slice(%log, %new, %at, %at)
-}
-
-%idle (a: f32[1,4]) -> f32[1,4] {
-  ROOT %a = f32[1,4]{1,0} parameter(0)
-}
-
-%busy (b: f32[1,4]) -> f32[1,4] {
-  %b = f32[1,4]{1,0} parameter(0)
-  %product = (f32[1,4]{1,0}, s8[4096]{0}) custom-call(%b), custom_call_target="__cublas$gemm"
-  ROOT %c = f32[1,4]{1,0} get-tuple-element(%product), index=0
-}
-
-%step (state: (s32[], f32[100,4], f32[25,4])) -> f32[25,4] {
-  %state = (s32[], f32[100,4]{1,0}, /*index=2*/f32[25,4]{1,0}) parameter(0)
-  %i = s32[] get-tuple-element(%state), index=0
-  %x = f32[100,4]{1,0} get-tuple-element(%state), index=1
-  %trace = f32[25,4]{1,0} get-tuple-element(%state), index=2
-  %batch = f32[1,4]{1,0} fusion(%x, %i), kind=kLoop, calls=%take
-  %choice = f32[1,4]{1,0} conditional(%i, %batch, %batch), branch_computations={%idle, %busy}
-  ROOT %record = f32[25,4]{1,0} fusion(%trace, %choice, %i), kind=kLoop, calls=%put
-}
-
-ENTRY %main (w: bf16[8]) -> f32[25,4] {
-  %w = bf16[8]{0} parameter(0)
-  %once = bf16[8]{0} copy(%w)
-  ROOT %loop = f32[25,4]{1,0} while(%once), condition=%idle, body=%step, \
-backend_config={"known_trip_count":{"n":"25"}}
-}
-"""
-
-
-def test_launches_are_counted_with_the_bytes_that_they_touch():
-    found = kernels_hlo.launches(HLO)
-    assert [(x.name, x.kind, x.times, x.traffic) for x in found] == [
-        ("once", "copy", 1, 16 + 16),
-        ("loop", "while", 1, 0),
-        ("batch", "fusion", 25, 16 + 4 + 16),  # one row of the data
-        ("choice", "conditional", 25, 0),
-        ("product", "__cublas$gemm", 25, 16 + 16),  # without its scratch space
-        ("record", "fusion", 25, 16 + 4 + 16),  # one row of the trace
-    ]
-    assert found[2].sources == ["gather"]
-
-
-def test_an_ordinary_step_leaves_out_what_runs_once_in_a_block(monkeypatch):
-    monkeypatch.setattr(kernels, "planned_memory", lambda _: 0)
-    step = kernels.tally([("block", SimpleNamespace(as_text=lambda: HLO), 4)], chains=1)
-    counted = [step[x] for x in ("calls", "kernels", "loops", "branches", "traffic")]
-    assert counted == [0, 3, 0, 1, 104] and step["mean_kernels"] == pytest.approx(3 + 1 / 25)
-
-
-def test_kernels_says_what_its_folder_lacks(tmp_path):
-    with pytest.raises(SystemExit, match="lacks JAX's CUDA plugin"):
-        cli.main(["kernels", "--cuda", str(tmp_path), "--out", str(tmp_path)])
 
 
 def test_traced_times_a_direct_call_and_one_inside_jit(tmp_path, here, monkeypatch, capsys):

@@ -4,6 +4,7 @@ import gc
 import json
 import pathlib
 import re
+import sys
 import time
 import weakref
 
@@ -16,7 +17,8 @@ from problems import compilations, run_regression, squared_error, unchecked
 from toolkit import gaussian
 
 import simplicity_jax as sj
-from simplicity_jax._src.study import bar, jobs
+from simplicity_jax._src.core import progress
+from simplicity_jax._src.study import jobs
 from simplicity_jax._src.study.cost import Cost
 
 pytestmark = unchecked
@@ -71,7 +73,7 @@ def test_only_what_is_new_is_computed(tmp_path, computed):
     changes |= {"localization": 2.0, "baseline": "start", "sampler": sj.samplers.sgld(2e-3)}
     for name, value in changes.items():
         assert count(**one | {name: value})[1] == 1, name
-    assert count(**one | {"baseline": "mode", "progress": False, "driver": "scan"})[1] == 0
+    assert count(**one | {"baseline": "mode", "progress": False})[1] == 0
     doubled = {"loss_fn": lambda w, batch: 2 * squared_error(w, batch)}
     with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="failed"):
         patch.setattr(jobs, "estimate_llc", lambda *_, **__: 1 / 0)
@@ -245,7 +247,8 @@ def test_one_bar_shows_the_time_left_while_no_cell_ends(monkeypatch, capsys):
             time.sleep(0.05)
         return sj.estimate_llc(*problem, **options)
 
-    monkeypatch.setattr(bar, "_DELAY", 0)
+    monkeypatch.setattr(progress, "_DELAY", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(jobs, "estimate_llc", estimate)
     monkeypatch.setattr("simplicity_jax._src.study.driver.rehearse", lambda _: Cost(1, 100.0, 0, 0))
     run(progress=True)

@@ -28,7 +28,7 @@ def run(point, module=flax_module, train=False, prior=()):
         net = module("net", Network(train), *prior, input_shape=(1, 4), mutable=["batch_stats"])
         numpyro.sample("y", dist.Normal(net(x)), obs=y)
 
-    options = {"sampler": sj.samplers.sgld(1e-3), "num_steps": 20, "driver": "host"}
+    options = {"sampler": sj.samplers.sgld(1e-3), "num_steps": 20}
     return sj.numpyro_llc(KEY, model, point, (X, Y), localization=1.0, progress=False, **options)
 
 

@@ -310,6 +310,6 @@ def random_module_model(x, y):
 def test_numpyro_models_give_the_chains_of_their_likelihood(model, point):
     options = {"sampler": sj.samplers.sgld(1e-3), "num_chains": 3, "num_steps": 120}
     options["localization"] = 1.0
-    result = sj.numpyro_llc(KEY, model, point, (X, Y), batch_size=16, driver="host", **options)
+    result = sj.numpyro_llc(KEY, model, point, (X, Y), batch_size=16, **options)
     np.testing.assert_allclose(result.trace, run_regression().trace, atol=2e-3)
     assert result.loss == pytest.approx(np.mean(RESIDUALS**2 + np.log(2 * np.pi)) / 2, rel=1e-4)

@@ -15,9 +15,9 @@ from jaxtyping import Array
 
 from simplicity_jax._src.core.progress import say
 from simplicity_jax._src.io.identity import fingerprint
+from simplicity_jax._src.llc.analyses.influence import as_draws
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.lm.architecture import read_architecture
-from simplicity_jax._src.llc.analyses.influence import as_draws
 from simplicity_jax._src.lm.decoder import check_tokens, is_predicted
 from simplicity_jax._src.lm.hub import fetch, load_tokenizer, read_json
 from simplicity_jax._src.lm.loading import load

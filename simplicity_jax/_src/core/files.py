@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
-VERSION = "0.3.0"  # of the library; every stored file records it
+VERSION = "0.4.0"  # of the library; every stored file records it
 
 
 def local_path(path: str | os.PathLike[str], wanted: str = "a local path") -> pathlib.Path:

@@ -44,7 +44,8 @@ SAMPLERS: dict[str, Callable[..., Sampler]] = {
 Row = dict[str, Any]
 
 _LEAST_SCALED_WIDTH = 2000
-_PRODUCT_GAIN, _STIFFNESS, _FEWEST_EQUILIBRIUM_STEPS = 16, 60, 20_000
+_PRODUCT_GAIN, _STIFFNESS = 16, 60
+_MOST_EQUILIBRIUM_STEPS, _TOLERANCE = 80_000, 0.02
 _RESUMABLE_FROM = 2**20  # weights
 _EXACT_SWEEPS, _MOST_EXACT_WORK = 160, 3e7  # the cubes of the widths, summed: about a minute
 # Peaks as measured at 99M weights, with the teacher and the reference gradient.
@@ -133,25 +134,25 @@ class Trial:
     def estimate(self, teacher: Teacher, layers: Any = None, **overrides: Any) -> LLCResult:
         """The LLC of the teacher's regression problem, at its own weights or at `layers`."""
         size = CLASSES[self.size_class]
+        lengths: dict[str, Any]
         if self.sampler == "default":
             sampler = adaptive(*([] if self.step_size is None else [self.step_size]))
             # Tuning must fit in the paper's number of gradients too.
-            fewest = _FEWEST_EQUILIBRIUM_STEPS * (self.protocol == "equilibrium")
-            num_steps = self.num_steps or max(size.num_steps * 4 // 5, fewest)
-            burn_in = num_steps // 2
+            lengths = {"num_steps": self.num_steps or size.num_steps * 4 // 5}
+            if self.protocol == "equilibrium" and not self.num_steps:
+                lengths = {"num_steps": _MOST_EQUILIBRIUM_STEPS, "tolerance": _TOLERANCE}
         else:
             sampler = SAMPLERS[self.sampler](
                 size.step_size if self.step_size is None else self.step_size
             )
             num_steps = self.num_steps or size.num_steps
-            burn_in = num_steps * 9 // 10
+            lengths = {"num_steps": num_steps, "burn_in": num_steps * 9 // 10}
         data_key, key = jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.index))
         is_exact = self.gradients == "exact"
         loss_fn, data = teacher.population() if is_exact else teacher.regression(data_key, self.n)
         settings: dict[str, Any] = {
             "sampler": sampler,
-            "num_steps": num_steps,
-            "burn_in": burn_in,
+            **lengths,
             "num_chains": self.num_chains,
             **self.quantity,
             "baseline": "mode" if self.protocol == "equilibrium" else "start",

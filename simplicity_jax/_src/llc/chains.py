@@ -115,7 +115,9 @@ def _advance(
     is_sane = jnp.append(True, gap < 1e4 * (dimension + 10)) & jnp.isfinite(losses).all(1)
     is_sane &= jnp.isfinite(_by_row(jnp.square, force))
     is_sound = is_sane.all()
-    level = jnp.clip(chains.level + _SMOOTHING * (gap.mean() - chains.heat - chains.level), 0, dimension / 2)
+    level = jnp.clip(
+        chains.level + _SMOOTHING * (gap.mean() - chains.heat - chains.level), 0, dimension / 2
+    )
     change = jax.tree.map(lambda f, old: (chains.age > 0) * (f - old), force, chains.force)
     h, friction, noise = _control(target, controls, chains, change, is_sound)
     chains = chains._replace(level=jnp.where(is_sound, level, 0))

@@ -24,7 +24,7 @@ _LONGEST_BURN_IN = 2000  # where it cannot end by itself, and num_steps is only 
 _FEWEST_WARM, _FEWEST_KEPT = 3 * BLOCK, 4 * BLOCK
 _SETTLED_WITHIN = 4  # times the precision; a vaguer gap cannot show that it has stopped rising
 _RETUNING = 9 * BLOCK
-_FRICTION, _FRICTION_TIMES = 0.05, 20  # the least per step; and over the run, short of equilibrium
+_FRICTION, _FRICTION_TIMES = 0.05, 50  # the least per step; and over the run, short of equilibrium
 
 
 class Clock(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from simplicity_jax._src.core.control import repeat_while, update_if
@@ -14,6 +15,7 @@ from simplicity_jax._src.llc.schedule import Schedule
 from simplicity_jax._src.llc.site import Setting, Site
 
 DECADES = range(-3, 10)  # only whole ones: a finer choice would fix the answer
+CHOOSES_GAMMA = "/simplicity_jax/chooses_gamma"  # an event for `jax.monitoring`
 _FIRST_DECADE = 2
 _RUNG_ERROR = 0.1
 # So that the choice is the same for every key, and on every device of a caller's pmap.
@@ -84,6 +86,7 @@ def choose(site: Site, on_block: Callable[..., Any] | None = None) -> tuple[Sett
     plan, extent, xp = site.plan, site.survey.extent, site.xp
     if plan.localization is not None:
         return site.setting(plan.localization, plan.relative, site.sizes(plan.relative)), 0
+    jax.monitoring.record_event(CHOOSES_GAMMA)
     # The most that the chains could rise and travel. A scale-free minimum cannot be left.
     bounds = regime.shares(
         extent.dimension / 2, extent.dimension**0.5, plan.nbeta * site.fall, extent.norm

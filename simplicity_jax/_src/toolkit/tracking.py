@@ -1,8 +1,9 @@
 """Measuring along a training run."""
 
-import inspect
+import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from simplicity_jax._src.io.folder import as_folder
 from simplicity_jax._src.io.history import HistoryFile, weights_fingerprint
 from simplicity_jax._src.io.studies import History, Result, flat_history, flat_row
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.llc.localization import Localization
+from simplicity_jax._src.llc.walk import CHOOSES_GAMMA
 from simplicity_jax._src.toolkit.comparison import differences, reading
 from simplicity_jax._src.toolkit.repeats import changes, other_settings, reproduces
 
@@ -37,8 +38,9 @@ class Tracker:
     Sharing the random numbers keeps the curves smooth. Each measure compiles once, as long as it
     passes the same `loss_fn` or `apply_fn` object on.
 
-    A curve holds one quantity along one run. A measure with a third argument, named
-    `localization`, gets None there at first, and then the gamma of its first result. A measure that has changed is refused by a
+    A curve holds one quantity along one run. A measure that takes `**setting` gets the
+    `localization` and `baseline` of its last result there, to pass on.
+    A measure that has changed is refused by a
     `ValueError`, whose `results` holds what it gave. When training goes back and comes to other
     weights, the steps from there on leave the history, of which a copy is kept.
 
@@ -159,15 +161,18 @@ class Tracker:
         for name in (name for name in self._measures if name in names):
             last = next((row[name] for row in reversed(self.history.values()) if name in row), None)
             measure = self._measures[name]
-            takes_setting = "localization" in inspect.signature(measure).parameters
-            held = {"localization": _shared_gamma(last)} if takes_setting else {}
-            results[name] = measure(self._key, params, **held)
-            chose = any(np.any(x.plan.get("chose_localization")) for x in _estimates(results[name]))
-            if chose and not takes_setting and last is None:
+            takes_setting = any(
+                x.kind is x.VAR_KEYWORD for x in signature(measure).parameters.values()
+            )
+            with _choices_of_gamma() as choices:
+                results[name] = measure(
+                    self._key, params, **_setting(last) if takes_setting else {}
+                )
+            if choices and not (takes_setting and _estimates(results[name])):
                 warn(
                     f"The measure {name!r} leaves localization to the library, which may choose "
-                    "another at a later step. That step would be refused. Give the measure a third "
-                    "argument, named localization, and pass it on.",
+                    "another at each step. Pass localization; or let the measure take **setting, "
+                    "pass that on, and return the whole result.",
                     UserWarning,
                 )
         return results
@@ -243,13 +248,28 @@ def _estimates(result: Any) -> list[LLCResult]:
     return [x for x in flat_row({"": result}).values() if isinstance(x, LLCResult)]
 
 
-def _shared_gamma(result: Any) -> Localization | None:
-    """That of all the estimates of a measurement, if they have one."""
+def _setting(result: Any) -> dict[str, Any]:
+    """What all the estimates of a measurement share."""
     if not (found := _estimates(result)) or any(np.ndim(x.llc) for x in found):
-        return None
-    if any("localization" in differences(found[0], other) for other in found[1:]):
-        return None
-    return found[0].replace(relative=np.asarray(found[0].relative)).gamma  # NumPy compiles nothing
+        return {}
+    first = found[0].replace(relative=np.asarray(found[0].relative))  # NumPy compiles nothing
+    setting = {"localization": first.gamma, "baseline": first.settings["baseline"]}
+    varied = {name for other in found[1:] for name in differences(found[0], other)}
+    return {name: x for name, x in setting.items() if name not in varied}
+
+
+@contextlib.contextmanager
+def _choices_of_gamma() -> Iterator[list[str]]:
+    choices: list[str] = []
+
+    def listen(event: str, **_: Any) -> None:
+        choices.extend([event] * (event == CHOOSES_GAMMA))
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield choices
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
 
 
 def _metrics(results: Row) -> dict[str, float]:

@@ -105,7 +105,9 @@ def read(rows: Rows, start: Any, stop: Any, cool_at: Any, dimension: Scalar) -> 
     )
 
 
-def _window(rows: Rows, start: Any, stop: Any, dimension: Scalar) -> tuple[Log, Bool[Array, " chain"]]:
+def _window(
+    rows: Rows, start: Any, stop: Any, dimension: Scalar
+) -> tuple[Log, Bool[Array, " chain"]]:
     """With weights of zero outside it, and for the chains that diverged; and which did not."""
     xp, steps = rows.__array_namespace__(), np.arange(rows.shape[2])
     if xp is np:

@@ -66,7 +66,9 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
         "raw_llc": found.llc - facts.drop,
         "stderr": stderr,
         "per_chain": statistics.chain_means(found.log.gap, found.log.weight) - shift,
-        "trace": xp.where(steps < clock.step, log.gap - found.shown * xp.nan_to_num(log.heat) - shift, np.nan),
+        "trace": xp.where(
+            steps < clock.step, log.gap - found.shown * xp.nan_to_num(log.heat) - shift, np.nan
+        ),
         "step_weights": weights,
         "diagnostics": evidence,
         "loss": facts.loss,
@@ -99,7 +101,9 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
     )
 
 
-def _diagnose(plan: Plan, progress: Progress, facts: Facts, found: Reading, shift: Scalar) -> Diagnostics:
+def _diagnose(
+    plan: Plan, progress: Progress, facts: Facts, found: Reading, shift: Scalar
+) -> Diagnostics:
     xp, log = progress.log.__array_namespace__(), found.log
     rise, distance = found.llc + abs(facts.drop), found.mean(log.distance)
     share, relative_distance = regime.shares(rise, distance, facts.fall, facts.norm)
@@ -111,9 +115,11 @@ def _diagnose(plan: Plan, progress: Progress, facts: Facts, found: Reading, shif
         distance=Log(*progress.log).distance[:, progress.clock.step - 1],
         acceptance=found.mean(log.acceptance),
         step_bias=found.mean(log.step_bias),
-        noise_bias=found.shown * found.mean(log.heat) if plan.is_adaptive else found.mean(log.noise_bias),
+        noise_bias=found.shown * found.mean(log.heat)
+        if plan.is_adaptive
+        else found.mean(log.noise_bias),
         descent=found.mean(log.descent) + shift,
-        descent_stderr=1 / found.mean(1 / log.crossing) / (log.weight[0] > 0).sum(),
+        descent_stderr=found.error(log.descent),
         explored=found.explored,
         explored_stderr=found.explored_stderr,
         rounding=facts.rounding,
@@ -178,7 +184,6 @@ def _choices(plan: Plan, facts: Facts) -> dict[str, Any]:
         "batch_size": plan.objective.data.batch_size,
         "control_variates": plan.corrected,
         "exact_pass": facts.exact_pass,
-        "chose_localization": plan.localization is None,
         "dimension": facts.dimension,
         "devices": mesh.size if mesh else 1,
         "chains_at_once": plan.layout.at_once,
