@@ -35,9 +35,14 @@ def test_a_quadratic_with_any_slope_has_the_closed_form_on_batches(sampler, seed
         nbeta * hessian + gamma * np.eye(4), nbeta * x.T @ y / 256 + gamma * start
     )
     at_start, at_mode = (np.mean((x @ w - y) ** 2) / 2 for w in (start, mode))
-    assert result.baseline_loss == pytest.approx(at_mode, rel=1e-4)
-    assert result.llc - result.raw_llc == pytest.approx(nbeta * (at_start - at_mode), rel=2e-3)
-    assert result.wbic == pytest.approx(256 * (at_mode + float(result.llc) / nbeta), rel=1e-4)
+    error = 4 * float(result.diagnostics.drop_stderr)  # the mode is a mean over noisy steps
+    assert error < 0.3 * result.llc
+    assert result.baseline_loss == pytest.approx(at_mode, abs=error / nbeta, rel=1e-4)
+    assert result.llc - result.raw_llc == pytest.approx(
+        nbeta * (at_start - at_mode), abs=error + 0.01
+    )
+    expected = 256 * (at_mode + float(result.llc) / nbeta)
+    assert result.wbic == pytest.approx(expected, abs=2 * float(result.wbic_stderr))
 
 
 def test_at_a_minimum_the_baselines_agree_and_the_search_costs_nothing():

@@ -62,7 +62,7 @@ def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():
 
 def test_a_check_that_diverges_is_named_whatever_else_is_wrong():
     def cliff(params, constants):
-        return bowl(params, constants) + jnp.where(params["w"][0] > 1.35, jnp.nan, 0)
+        return bowl(params, constants) + jnp.where(params["w"][0] > 1.3, jnp.nan, 0)
 
     options = {"nbeta": 100.0, "num_steps": 1000, "sampler": sj.samplers.sgld(1e-3)}
     found = sj.calibrate(KEY, cliff, model(1), ZEROS, num_chains=32, **options)

@@ -270,7 +270,7 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(finished, monke
 
     monkeypatch.setattr(kind, "open", guarded)
     monkeypatch.setattr(checkpoints.Folder, "_read_arrays", fail)
-    with pytest.raises(PermissionError, match="progress.log"):
+    with pytest.raises(PermissionError, match=r"progress\.log"):
         run_regression(checkpoint_dir=finished)
 
 

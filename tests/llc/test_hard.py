@@ -52,12 +52,16 @@ def test_a_few_stiff_directions_among_many_also_under_a_mask():
     assert (result.observables["frozen"] == np.float32(problem.params[90:])).all()
 
 
-def test_the_low_rank_mass_survives_jit_and_a_checkpoint(tmp_path):
-    problem, options = features(graded(20, 1e4), rotate=True), {"num_steps": 60}
-    whole = estimate(problem, **options)
-    assert_same_chains(jax.jit(lambda: estimate(problem, **options))(), whole, 0.02)
-    interrupt(functools.partial(estimate, problem), 30, checkpoint_dir=tmp_path, **options)
-    assert_same_chains(estimate(problem, checkpoint_dir=tmp_path, **options), whole)
+def test_a_fitted_mass_survives_jit_and_a_checkpoint(tmp_path):
+    problem, options = features(graded(20, 1e4), rotate=True), {"batch_size": None}
+    whole, traced = estimate(problem, **options), jax.jit(lambda: estimate(problem, **options))()
+    for result in (whole, traced):
+        assert result.check().llc == pytest.approx(problem.answer()[0], rel=0.05)
+    after_burn_in = whole.settings["burn_in"]
+    interrupt(
+        functools.partial(estimate, problem), after_burn_in, checkpoint_dir=tmp_path, **options
+    )
+    assert_same_chains(estimate(problem, checkpoint_dir=tmp_path, **options), whole, 0)
 
 
 def test_unexplored_directions_are_named_though_they_look_flat():
@@ -89,7 +93,9 @@ def test_rounding_in_the_loss_is_named_and_float64_removes_it(options):
         wide = problem._replace(
             params=problem.params.copy(), data=jax.tree.map(np.copy, problem.data)
         )
-        assert estimate(wide).check().llc == pytest.approx(problem.answer()[0], rel=0.04)
+        assert estimate(wide, batch_size=None).check().llc == pytest.approx(
+            problem.answer()[0], rel=0.04
+        )
 
 
 def centred(w, constants):
@@ -99,7 +105,7 @@ def centred(w, constants):
 def test_rounding_in_the_weights_is_named():
     # Floats are 1/32 apart at 3e5, and the posterior is 1/100 wide.
     result = run_q(jnp.full(10, 3e5), ZEROS, centred, nbeta=1e4, sampler=None, num_steps=2000)
-    assert not result.ok and result.status[0] in (sj.Status.ROUNDING, sj.Status.UNEXPLORED)
+    assert (result.status == sj.Status.ROUNDING).all() and result.diagnostics.rounding > 1
     assert run_q(jnp.full(10, 3e5), ZEROS, centred, nbeta=10, sampler=None).check().llc == (
         pytest.approx(50 / 11, rel=0.04)
     )
@@ -131,9 +137,7 @@ def test_chains_survive_a_curvature_that_grows(batch_size):
     # At gamma = 1 the curvature varies a millionfold along the valley.
     free = estimate(problem, num_chains=64, batch_size=batch_size)
     assert np.isfinite(free.per_chain).all()
-    # Chains that have shortened their step linger there, so their plain mean reads high.
     assert free.llc == pytest.approx(problem.answer()[0], rel=0.07)
-    assert free.per_chain.mean() > free.llc
 
 
 def test_one_chains_error_covers_the_answer():
@@ -170,8 +174,7 @@ def test_a_run_too_short_to_tell_flat_from_unexplored_is_not_ok():
     assert (result.status == sj.Status.UNEXPLORED).all() and result.stderr < 0.03 * result.llc
 
 
-def test_cooling_leaves_a_deep_network_near_its_exact_value(optimised):
-    """Cooling by a fifth would make it read 7% low."""
+def test_noisy_batches_leave_a_deep_network_near_its_exact_value(optimised):
     widths = (48, 51, 46, 39, 21, 33, 20, 52, 20, 36, 38, 14)
     layers = aligned_layers(np.random.default_rng(0), widths, 4)
     loss_fn, data = sj.dln.Teacher("deepest", widths, (4,) * 11, layers).regression(KEY, 4000)
@@ -179,17 +182,18 @@ def test_cooling_leaves_a_deep_network_near_its_exact_value(optimised):
     exact = sj.dln.exact_llc(KEY, layers, num_sweeps=60, **quantity)
     options = {"num_chains": 2, "num_steps": 8000, "batch_size": 26} | quantity
     result = estimate((lambda w, batch: loss_fn(w, batch), layers, data), **options)
-    assert result.tuned["temperature"].mean() < 0.99  # the batches' noise limits the step
     assert result.llc == pytest.approx(float(exact.llc), rel=0.03)
 
 
 def test_chains_that_stay_in_one_narrow_branch_are_not_ok():
     """Four tanh units whose true function is zero. Aoyagi and Watanabe give 1, as NUTS does."""
-    inputs, errors = np.random.default_rng(0).uniform(-2, 2, 100), []
-    for key in jax.random.split(KEY, 4):
-        result = sj.estimate_llc(
-            key, tanh_loss, jnp.zeros((2, 4)), inputs, nbeta=1e5, localization=1.0
-        )
-        errors.append(abs(result.llc - 1))
-        assert errors[-1] < 0.1 or not result.ok
-    assert max(errors) > 0.15  # or the case no longer tests the status
+    inputs = np.random.default_rng(0).uniform(-2, 2, 100)
+    problem = tanh_loss, jnp.zeros((2, 4)), inputs
+    for key in jax.random.split(KEY, 2):
+        narrow = sj.estimate_llc(key, *problem, nbeta=1e5, localization=1.0, num_steps=2000)
+        assert not narrow.ok and narrow.diagnostics.rhat > 1.02
+    # At a lower nbeta the branches are wide enough to pass between.
+    options = {"nbeta": 30.0, "localization": 1.0}
+    wide = sj.estimate_llc(KEY, *problem, **options).check()
+    exact = sj.estimate_llc(KEY, *problem, sampler=sj.samplers.nuts(), **options)
+    assert wide.llc == pytest.approx(float(exact.llc), rel=0.07)

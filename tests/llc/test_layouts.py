@@ -83,8 +83,12 @@ def test_rows_in_turn_give_the_same_chains(sampler):
     "layout",
     [
         {"devices": CPUS, "num_chains": None},
-        {"devices": CPUS[:2], "sampler": sj.samplers.sgld(2e-3), "num_steps": 12_000},
-        {"devices": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS[:4]), "observables": {"w": abs}},
+        {"devices": CPUS[:2], "sampler": sj.samplers.sgld(2e-3), "num_steps": 30_000},
+        {
+            "devices": jax.make_mesh((2, 2), ("a", "b"), devices=CPUS[:4]),
+            "observables": {"w": abs},
+            "batch_size": None,
+        },
     ],
 )
 def test_any_devices_give_the_right_value_and_the_same_again(layout):

@@ -91,8 +91,8 @@ def test_matmul_precision_reaches_every_product():
 
 
 def test_a_run_advances_in_any_pieces():
-    cut = run_regression(sampler=None, observables={"w": first_weight}, thin=7)
-    np.testing.assert_array_equal(cut.trace, run_regression(sampler=None).trace)
+    cut = run_regression(observables={"w": first_weight}, thin=7)
+    np.testing.assert_array_equal(cut.trace, run_regression().trace)
 
 
 class Leapfrog(sj.samplers.Sampler):

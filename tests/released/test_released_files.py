@@ -56,7 +56,7 @@ def test_a_finished_checkpoint_gives_its_stored_result(tmp_path):
         result = runs.estimate(checkpoint_dir=tmp_path, **options)
         np.testing.assert_array_equal(result.trace, stored.trace)
         assert result.raw_llc == pytest.approx(stored.llc, rel=1e-5)
-        for name in ("llc", "per_chain", "observables", "tuned", "loss", "nbeta", "localization"):
+        for name in ("llc", "per_chain", "observables", "loss", "nbeta", "localization"):
             chex.assert_trees_all_close(getattr(result, name), getattr(stored, name), atol=1e-5)
         np.testing.assert_allclose(result.diagnostics.distance, stored.diagnostics.distance)
         # Today's rules judge the chains, and that release took no measure of equilibrium.
@@ -70,13 +70,13 @@ def test_a_half_finished_checkpoint_goes_on_from_its_positions(name, tmp_path):
     result = runs.estimate(checkpoint_dir=tmp_path, **options)
     np.testing.assert_array_equal(result.trace[:finished], unbroken.trace[:finished])
     np.testing.assert_array_equal(result.trace[:, :step], unbroken.trace[:, :step])
-    if "data" not in options:  # on all the data, a position decides its trace value
+    # On all the data a position decides its trace value. The default sampler first tunes again.
+    if "sampler" in options and "data" not in options:
         np.testing.assert_allclose(result.trace[:, step], unbroken.trace[:, step], rtol=1e-3)
     if name == "half_default":  # its draws at steps 300 and 400
         draws = [r.observables["bias"]["pair"][0] for r in (result, unbroken)]
         np.testing.assert_array_equal(draws[0][:, :2], draws[1][:, :2])
     assert np.mean(result.trace[:, step:]) == pytest.approx(runs.exact_llc(), rel=0.3)
-    assert result.tuned.keys() >= unbroken.tuned.keys()
     # What that release did not measure hides nothing that the later steps show.
     assert 0.5 < result.diagnostics.explored < 2 and np.isfinite(result.diagnostics.rounding)
     np.testing.assert_array_equal(

@@ -16,15 +16,11 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.matrices import Stacks
-from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, take_steps
+from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, is_plausible, take_steps
+from simplicity_jax._src.llc.tuning import Signs, Tuning, first_tuning, retune
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.samplers.noise import byte_noise
-
-_FIRST_STEP = 1e-7  # it doubles while the force allows
-_LEAST_GROWTH, _SMOOTHING = 1.02, 0.1  # per step
-_WALL = 16  # times the usual noise
-_WARM_HEAT = 0.3  # early in burn-in, as a share of the LLC
 
 
 class Chains(NamedTuple):
@@ -37,12 +33,7 @@ class Chains(NamedTuple):
     change: Stacks  # of the force, in the last step
     mode: Stacks  # the cold row's mean offset since the last refit
     masses: list[mass.Mass]
-    age: Scalar  # steps since the last refit
-    step: Scalar  # h
-    friction: Scalar  # per step
-    noise: Float[Array, " 2"]  # in the cold row's force, and in the hot rows' beyond it
-    level: Scalar  # a running LLC
-    heat: Scalar  # the energy that the batches have added to it
+    tuning: Tuning
     restarts: Float[Array, " chain"]
     finite_gradient: Bool[Array, " array"]  # at the start
     felt: Bool[Array, " array"]  # whether an array has ever had a gradient
@@ -66,12 +57,7 @@ def start(
         *[zeros] * 3,
         mode=[x[0] for x in offset],
         masses=masses,
-        age=zero,
-        step=zero + _FIRST_STEP,
-        friction=zero + 1,
-        noise=zero + jnp.zeros(3, zero.dtype),
-        level=zero,
-        heat=zero,
+        tuning=first_tuning(zero),
         restarts=jnp.zeros(layout.chains, zero.dtype),
         finite_gradient=~flags,
         felt=flags,
@@ -83,7 +69,7 @@ def block(
 ) -> tuple[Chains, Rows]:
     target = target.replace(objective=target.objective.unpacked())
     advance = functools.partial(_advance, layout, target, controls)
-    return take_steps(advance, target, controls, chains, fed, layout.chains)
+    return take_steps(advance, target, controls, chains, fed, layout)
 
 
 def _advance(
@@ -95,114 +81,97 @@ def _advance(
     key: PRNGKeyArray,
     step: Array,
 ) -> tuple[Chains, Log]:
-    """One step of BAOAB (Leimkuhler and Matthews, 2013)."""
-    objective, gamma, masses = target.objective, target.localization, chains.masses
+    objective, gamma, masses, old = (
+        target.objective,
+        target.localization,
+        chains.masses,
+        chains.tuning,
+    )
     offsets = _in_weights(layout, target, masses, chains.offset)
     points = _add(layout, target, offsets)
     losses, slopes = layout.each_row(lambda w: objective.gradient(w, batches[0]), points)
-    gradients = [target.nbeta * g for g in jax.vmap(layout.matrices.stack)(slopes)]
     gap = target.nbeta * (losses[1:] - losses[0]).mean(1)
-    dimension = objective.model.dimension
-    virial = _by_row(lambda d, g: _gap(d) * _gap(g + gamma * d), offsets, gradients)
-    squares = _by_row(jnp.square, offsets)
-
+    gradients = [target.nbeta * g for g in jax.vmap(layout.matrices.stack)(slopes)]
     turned = [mass.rotate(m.bases, g) for m, g in zip(masses, gradients, strict=True)]
     force = [
         m.scale * (g + gamma * m.scale * x)
         for m, g, x in zip(masses, turned, chains.offset, strict=True)
     ]
-    # A row that has blown up starts again from w*. At equilibrium no gap is near this bound.
-    is_sane = jnp.append(True, gap < 1e4 * (dimension + 10)) & jnp.isfinite(losses).all(1)
-    is_sane &= jnp.isfinite(_by_row(jnp.square, force))
-    is_sound = is_sane.all()
-    level = jnp.clip(
-        chains.level + _SMOOTHING * (gap.mean() - chains.heat - chains.level), 0, dimension / 2
-    )
-    change = jax.tree.map(lambda f, old: (chains.age > 0) * (f - old), force, chains.force)
-    h, friction, noise = _control(target, controls, chains, change, is_sound)
-    chains = chains._replace(level=jnp.where(is_sound, level, 0))
+    change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), force, chains.force)
+    spreads = list(map(mass.spread, chains.offset))
+    signs, is_sane = _read_signs(target, chains, change, spreads, gap)
+    tuning = retune(old, signs, target, controls)
 
-    retention, draws = jnp.exp(-friction), byte_noise(key, [x[1:] for x in force])
-    kicked = jax.tree.map(lambda p, f: p - (chains.step + h) / 2 * f, chains.momentum, force)
-    momentum = jax.tree.map(
-        lambda p, z: retention * p + jnp.sqrt(1 - retention**2) * _with_cold(z), kicked, draws
-    )
-    offset = jax.tree.map(lambda x, p, q: x + h / 2 * (p + q), chains.offset, kicked, momentum)
+    offset, momentum = _baoab(key, chains, force, tuning)
+    # A row that has blown up starts again from w*.
     rows = jax.tree.map(
         lambda x: jnp.where(is_sane[:, None, None, None], x, 0), (offset, momentum, force, change)
     )
+    rate = 2 / (old.age + 2)  # so that the mean forgets its first steps
+    mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, rows[0])
 
     def learn() -> tuple[Any, ...]:
         sizes = objective.sums(jax.tree.map(abs, slopes))
-        seen = [jnp.where(is_sound, _gap(g), 0) for g in turned]
+        seen = [jnp.where(signs.is_sound, _gap(g), 0) for g in turned]
         finite = chains.finite_gradient & (jnp.isfinite(sizes) | (step > 0))
         return list(map(mass.learn, masses, seen)), finite, chains.felt | (sizes != 0)
 
     known = masses, chains.finite_gradient, chains.felt
     masses, *flags = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
-    rate = 2 / (chains.age + 2)  # so that the mean forgets its first steps
-    mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, rows[0])
-    # The batches' heat comes and goes as slowly as the gap itself.
-    memory = 1 / chains.friction + chains.friction / chains.step**2
-    inflow = 0 if objective.data.whole else h**2 * noise[2] / (4 * friction)
-    heat = jnp.where(is_sound, chains.heat + (inflow - chains.heat) / (1 + memory / 2), 0)
-    spread = jnp.concatenate(list(map(mass.spread, chains.offset))).max()
-    tuning = chains.age + 1, h, friction, noise, chains.level, heat, chains.restarts + ~is_sane[1:]
+    virial = _by_row(lambda d, g: _gap(d) * _gap(g + gamma * d), offsets, gradients)
+    squares = _by_row(jnp.square, offsets)
     log = Log(
-        gap=jnp.where(is_sane[1:] & is_sane[0], gap, jnp.inf),
-        weight=(chains.step + h) / 2,
-        explored=virial / dimension,
+        gap=jnp.where(is_sane[1:], gap, jnp.inf),
+        weight=(old.step + tuning.step) / 2,
+        explored=virial / objective.model.dimension,
         distance=jnp.sqrt(squares[1:]),
-        memory=memory,
-        crossing=spread / chains.step + spread**2 * chains.friction / (2 * chains.step**2),
+        memory=old.memory,
+        crossing=old.steps_to_move(jnp.concatenate(spreads).max()),
+        heat=jnp.maximum(old.heat, 0),
         mode_pull=gamma / 2 * squares[0],
-        heat=heat,
         step_bias=0.0,
         descent=0.0,
     )
-    return Chains(chains.group, *rows, mode, masses, *tuning, *flags), log
+    restarts = chains.restarts + ~is_sane[1:]
+    return Chains(chains.group, *rows, mode, masses, tuning, restarts, *flags), log
 
 
-def _control(
-    target: Target, controls: Controls, chains: Chains, change: Stacks, is_sound: Array
-) -> tuple[Scalar, Scalar, Float[Array, " 2"]]:
-    """The longest step whose heat is allowed, with its friction, and the force's noise.
-
-    A noise of variance N adds the energy h^2 N / (4 friction). The force's second difference
-    measures N, and so counts a curvature that the step cannot follow as noise too.
-    """
-    sampler: Any = target.sampler
+def _read_signs(
+    target: Target, chains: Chains, change: Stacks, spreads: list[Array], gap: Array
+) -> tuple[Signs, Bool[Array, " row"]]:
+    """And which rows are sane."""
     jerk = jax.tree.map(jnp.subtract, change, chains.change)
-    cold = _by_row(lambda u: u[:1] ** 2, jerk)[0]
-    hot = _by_row(lambda u: _gap(u) ** 2, jerk).mean()
-    # Of a direction's heat, the gap shows the share that the loss has in its mass.
-    hidden = _by_row(lambda u, m: (_gap(u) * m.scale) ** 2, jerk, chains.masses).mean()
-    now = jnp.where(
-        is_sound & (chains.age > 0),
-        jnp.stack([cold, hot, hot - target.localization * hidden]) / 6,
-        0,
-    )
-    # A step that followed its own batch would damp the rare, large kicks. Only a wall cuts it at once.
-    noise = jnp.maximum(chains.noise, now / _WALL)
+    cold, hot = _by_row(lambda u: u[:1] ** 2, jerk), _by_row(lambda u: _gap(u) ** 2, jerk)
 
-    hot = 2 * sampler.heat * (_WARM_HEAT / (2 * sampler.heat)) ** controls.warmth
-    cold = jnp.where(target.observes, 2 * sampler.heat, _WARM_HEAT) ** (1 - controls.warmth)
-    allowed = 4 * jnp.stack([cold, hot]) * jnp.maximum(chains.level, 0.5)
-    mobility = (allowed / (noise[:2] + 1e-30)).min()  # h^2 / friction
-    # Where the curvature limits it, the heat goes as h^6, and the step must grow by that root.
-    room = (allowed / (now[:2] + 1e-30)).min() * chains.friction / chains.step**2
-    growth = jnp.where(chains.age > 0, jnp.clip(room ** (1 / 6), _LEAST_GROWTH, 2), 1)
-    longest = jnp.minimum(jnp.where(is_sound, growth, 1 / 4) * chains.step, sampler.step_size**0.5)
-    # Critical damping of a typical direction, whose frequency is one over its spread.
-    size = sum(x[0].size for x in chains.offset)
-    spread = jnp.sqrt(jnp.maximum(_by_row(lambda x: _gap(x) ** 2, chains.offset).mean() / size, 1))
-    friction = jnp.fmax(jnp.minimum(mobility / spread, longest) / spread, controls.least_friction)
-    rate = jnp.maximum(_SMOOTHING, 1 / (1 + chains.age / 2))
-    return (
-        jnp.minimum(jnp.sqrt(friction * mobility), longest),
-        friction,
-        noise + rate * (now - noise),
+    def felt_noise(new: Array, last: Array, own: mass.Mass) -> Array:
+        """Noise undoes its own change at the next step. The loss has only its share of the mass."""
+        return -_gap(new) * _gap(last) * (1 - target.localization * own.scale**2)
+
+    sizes = [m.scale.size for m in chains.masses]
+    squared = sum(
+        (x**2).mean() * (size / sum(sizes)) for x, size in zip(spreads, sizes, strict=True)
     )
+    is_bounded = is_plausible(gap, target.objective.model.dimension)
+    is_sane = jnp.append(jnp.isfinite(cold), jnp.isfinite(hot) & is_bounded)
+    noise = jnp.append(cold, hot.mean()) / 6 * (chains.tuning.age > 0)
+    batch_noise = _by_row(felt_noise, change, chains.change, chains.masses).mean()
+    return Signs(noise, batch_noise, jnp.sqrt(squared), gap.mean(), is_sane.all()), is_sane
+
+
+def _baoab(
+    key: PRNGKeyArray, chains: Chains, force: Stacks, tuning: Tuning
+) -> tuple[Stacks, Stacks]:
+    """The next offsets and momenta (Leimkuhler and Matthews, 2013)."""
+    kick, retention = (chains.tuning.step + tuning.step) / 2, jnp.exp(-tuning.friction)
+    kicked = jax.tree.map(lambda p, f: p - kick * f, chains.momentum, force)
+    thermal = [jnp.pad(z, [(1, 0)] + [(0, 0)] * 3) for z in byte_noise(key, [x[1:] for x in force])]
+    momentum = jax.tree.map(
+        lambda p, z: retention * p + jnp.sqrt(1 - retention**2) * z, kicked, thermal
+    )
+    offset = jax.tree.map(
+        lambda x, p, q: x + tuning.step / 2 * (p + q), chains.offset, kicked, momentum
+    )
+    return offset, momentum
 
 
 def refit(target: Target, chains: Chains) -> Chains:
@@ -216,9 +185,7 @@ def refit(target: Target, chains: Chains) -> Chains:
         momentum=[p / norms[:, None, None, None] for p in chains.momentum],
         mode=[x[0] for x in offset],
         masses=masses,
-        age=0 * chains.age,
-        step=chains.step / 2,
-        noise=0 * chains.noise,
+        tuning=chains.tuning.after_refit(),
     )
 
 
@@ -234,7 +201,7 @@ def positions(layout: Layout, target: Target, chains: Chains) -> tuple[Weights, 
 
 
 def report(layout: Layout, target: Target, chains: Chains) -> dict[str, Array]:
-    tuned = {"step_size": chains.step**2, "momentum": jnp.exp(-chains.friction)}
+    tuned = {"step_size": chains.tuning.step**2, "momentum": jnp.exp(-chains.tuning.friction)}
     return {name: jnp.full(layout.chains, x) for name, x in tuned.items()} | {
         "restarts": chains.restarts
     }
@@ -262,10 +229,6 @@ def _lightest(target: Target) -> Scalar:
 
 def _gap(rows: Array) -> Array:
     return rows[1:] - rows[0]
-
-
-def _with_cold(hot: Array) -> Array:
-    return jnp.pad(hot, [(1, 0)] + [(0, 0)] * 3)
 
 
 def _by_row(fn: Any, *stacks: Stacks) -> Float[Array, " row"]:

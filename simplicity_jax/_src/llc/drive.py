@@ -19,7 +19,7 @@ from simplicity_jax._src.llc import chains, fixed
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.plan import Plan
 from simplicity_jax._src.llc.schedule import Clock, Schedule
-from simplicity_jax._src.llc.target import BLOCK, Controls, Log, Rows, Target, draw_batch
+from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, draw_batch
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.samplers.adaptive import Adaptive
@@ -71,16 +71,16 @@ class Ending(NamedTuple):
 
 
 class Run:
-    def __init__(self, plan: Plan, target: Target, dimension: Scalar, sink: Sink | None = None):
+    def __init__(self, plan: Plan, target: Target, dimension: Scalar, sink: Sink | None) -> None:
         self.plan, self.target, self._dimension, self._sink = plan, target, dimension, sink
         self._call = plan.layout.call
 
     def start(self, rows: Weights | None = None) -> Progress:
         """`rows` has the axes (group, row), or broadcasts to them. By default all are at w*."""
         plan, schedule = self.plan, self.plan.schedule
-        controls = schedule.controls(clock := schedule.start())
+        controls = schedule.controls(clock := schedule.start(), plan.layout.block)
         begun = self._call(_start, self.target, controls, rows, self._fed(controls))
-        shape = len(Log._fields), plan.num_chains, schedule.num_steps + BLOCK
+        shape = len(Log._fields), plan.num_chains, schedule.num_steps + plan.layout.block
         log = (jnp if plan.traced else np).full(shape, np.nan, self.target.nbeta.dtype)
         return Progress(begun, clock, log, self._blank_draws(), np.zeros(plan.num_chains, np.int32))
 
@@ -98,7 +98,7 @@ class Run:
         plan, target, schedule = self.plan, self.target, self.plan.schedule
         if plan.observables:
             progress = update_if(schedule.draws(progress.clock)[0], self._record, progress)
-        controls = schedule.controls(clock := progress.clock)
+        controls = schedule.controls(clock := progress.clock, plan.layout.block)
         given = progress.chains, target, controls, self._fed(controls)
         moved, rows = self._call(_block, *given, donates=True, seldom=False)
         log = self._write(progress, rows)
@@ -130,8 +130,8 @@ class Run:
         step, rows = progress.clock.step, self._on_host(rows)[:, : self.plan.num_chains]
         if self.plan.traced:
             return jax.lax.dynamic_update_slice_in_dim(progress.log, rows, step, 2)
-        is_new = step + np.arange(BLOCK) >= progress.inherited[:, None]
-        np.copyto(progress.log[..., step : step + BLOCK], rows, where=is_new)
+        is_new = step + np.arange(rows.shape[2]) >= progress.inherited[:, None]
+        np.copyto(progress.log[..., step : step + rows.shape[2]], rows, where=is_new)
         return progress.log
 
     def _record(self, progress: Progress) -> Progress:
@@ -227,5 +227,5 @@ def _observed(objective: Any, observables: Any, point: Weights) -> dict[str, PyT
 def _draw_batches(layout: Layout, target: Target, controls: Controls) -> Batch:
     """With the axes (group, step)."""
     draw = jax.vmap(jax.vmap(functools.partial(draw_batch, target), (None, 0)), (0, None))
-    steps = controls.step + jnp.arange(BLOCK + 1)
+    steps = controls.step + jnp.arange(layout.block + 1)
     return layout.placement.gather(draw(jnp.arange(layout.groups), steps))  # type: ignore[no-any-return]

@@ -141,13 +141,12 @@ def measure(plan: Plan, saved: Checkpointer | None, sink: Sink | None, bar: Bar)
         sink.open(plan.schedule, plan.num_chains, None, ())
     bar.begin("compiling and preparing")
     site, on_block = Site(plan), None if plan.traced else show
-    setting, spent = (saved and saved.setting(site)) or choose(site, on_block)
+    setting = (saved and saved.setting(site)) or choose(site, on_block)
     run = site.run(plan, setting, sink)
     if not (progress := saved and saved.restore(run)):
         anchor = None
         if plan.finds_mode and not plan.is_adaptive:
-            anchor, search = site.find_mode(setting, on_block)
-            spent += search
+            anchor, setting = site.find_mode(setting, on_block)
         progress = saved.start(run, anchor) if saved else run.start(anchor)
 
     def show_run(progress: Progress) -> None:
@@ -155,10 +154,10 @@ def measure(plan: Plan, saved: Checkpointer | None, sink: Sink | None, bar: Bar)
         show(progress, 0 if plan.schedule.precision else plan.schedule.num_steps)
 
     if saved:
-        progress = saved.play(run, progress, setting, spent, show_run)
+        progress = saved.play(run, progress, setting, show_run)
     else:
         progress = run.play(progress, on_block and show_run)
-    facts = site.facts(run, setting, progress, spent)
+    facts = site.facts(run, setting, progress)
     if plan.traced:
         return summarize(plan, progress, facts)
     site.check(facts)
@@ -180,7 +179,7 @@ def shared_localization(
     if (options := with_defaults(options))["localization"] is not None:
         return options["localization"]  # type: ignore[no-any-return]
     plan = make_plan(key, loss_fn, params, data, options)
-    gamma, relative, _ = choose(Site(plan))[0]
+    gamma, relative, *_ = choose(Site(plan))
     if plan.traced:
         return Relative(gamma, relative)
     return Relative(float(str(gamma))) if relative else float(str(gamma))

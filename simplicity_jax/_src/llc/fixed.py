@@ -126,7 +126,7 @@ def block(
     layout: Layout, target: Target, controls: Controls, chains: Chains, fed: Batch | None
 ) -> tuple[Chains, Rows]:
     advance = functools.partial(_advance, layout, target, controls)
-    return take_steps(advance, target, controls, chains, fed, layout.chains)
+    return take_steps(advance, target, controls, chains, fed, layout)
 
 
 def _advance(
@@ -164,7 +164,11 @@ def _advance(
             found = jax.lax.cond(inspects, lambda: like(blank, inspect()), lambda: blank)
             log = log._replace(noise_bias=found[0], step_bias=found[1], acceptance=found[2])
         moved, state = sampler.step(keys[0], position, state, local)
-        return objective.model.masked(moved, objective.origin), state, log
+        return (
+            objective.model.masked(moved, objective.origin),
+            state,
+            jax.tree.map(jnp.asarray, log),
+        )
 
     keys = jax.random.split(key, layout.chains)
     moved, states, log = layout.each_row(advance, (keys, chains.states, hot))

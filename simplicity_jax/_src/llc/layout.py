@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     groups: int
     chains: int  # in each group
     at_once: int  # rows whose gradients are vectorised
+    block: int  # the most steps in one call
     matrices: Matrices
     specs: tuple[tuple[tuple[int, ...], tuple[Any, ...]], ...]  # by shape, of what is sharded
 

@@ -19,7 +19,7 @@ _DENSE_UP_TO = 1024  # a longer side of a matrix gets a diagonal factor
 # A share of a matrix's mean mass is added to each direction's. Otherwise light directions outrun
 # the heavy ones, and a deep network reads high.
 _FLOOR = 0.3
-_KEPT = 0.3  # share of the statistics that outlasts a refit
+_KEPT = 0.05  # share of the statistics that outlasts a refit
 
 Rows = Float[Array, "row matrix left right"]
 Basis = Float[Array, "matrix side side"] | None  # None for a diagonal factor

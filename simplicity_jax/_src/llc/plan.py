@@ -25,7 +25,7 @@ from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.localization import read_localization
 from simplicity_jax._src.llc.matrices import Matrices, as_matrices
-from simplicity_jax._src.llc.schedule import ORDINARY_STEPS, Schedule, read_schedule
+from simplicity_jax._src.llc.schedule import BLOCK, ORDINARY_STEPS, Schedule, read_schedule
 from simplicity_jax._src.objective.cost import Cost
 from simplicity_jax._src.objective.data import Batch, Data, Feed, fill, open_data
 from simplicity_jax._src.objective.masks import select_weights
@@ -133,7 +133,7 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     batch = fill(feed, _any_batch(objective.data))
     cost, num_losses, _ = objective.survey(batch)
 
-    is_cheap = cost.products + cost.values < _CHEAP
+    is_cheap = _is_cheap(cost)
     ceiling = ORDINARY_STEPS * (4 if is_cheap else 1) if is_adaptive and not watched else None
     schedule = read_schedule(options, ceiling, bool(watched) or sampler.static_lengths)
     if traced and watched:  # the draws must have one shape
@@ -204,7 +204,8 @@ def _choose_layout(
     specs += [(stack.shape, stack.spec) for stack in matrices.stacks]
     sharded = tuple((shape, spec) for shape, spec in specs if any(spec))
     at_once = check_count("chains_at_once", at_once)
-    return Layout(placement, placement.num_lanes, chains, at_once, matrices, sharded)
+    block = BLOCK * (10 if _is_cheap(cost) and objective.data.source is not None else 1)
+    return Layout(placement, placement.num_lanes, chains, at_once, block, matrices, sharded)
 
 
 def _default_batch(n: int, work: float, values: float, matrices: Matrices) -> int:
@@ -220,6 +221,10 @@ def _default_batch(n: int, work: float, values: float, matrices: Matrices) -> in
         if n <= min(2 * wanted + 16 * _CHEAP / max(work, 1), affordable)
         else 2 ** int(math.log2(min(wanted, affordable)))
     )
+
+
+def _is_cheap(cost: Cost) -> bool:
+    return cost.products + cost.values < _CHEAP
 
 
 def _any_batch(data: Data) -> Batch:

@@ -112,14 +112,13 @@ class Checkpointer:
         facts = facts._replace(tuned=dict.fromkeys(self._header["tuned"], 0), at_baseline=watched)
         return self._read(progress, "progress"), self._read(facts, "facts")
 
-    def setting(self, site: Site) -> tuple[Setting, Any] | None:
-        """And the gradients spent before the first step."""
+    def setting(self, site: Site) -> Setting | None:
         if self._older:
             gamma, relative, units = self._older.setting
             sizes = site.sizes(relative) if units is None else site.sizes_of(units)
             sizes = site.survey.extent.sizes if self._older.has_plain_sizes else sizes
-            return site.setting(gamma, relative, sizes), 0
-        return self.arrays and (self._read(Setting(0, 0, 0), "setting"), self._header["spent"])  # type: ignore[arg-type, no-any-return]
+            return site.setting(gamma, relative, sizes)
+        return self.arrays and self._read(Setting(0, 0, 0), "setting")  # type: ignore[arg-type, no-any-return]
 
     def restore(self, run: Run) -> Progress | None:
         if self._older or self.arrays is None:
@@ -152,12 +151,12 @@ class Checkpointer:
         return progress._replace(clock=clock, draws=draws, inherited=older.reached)
 
     def play(
-        self, run: Run, progress: Progress, setting: Setting, spent: Any, show: Callable[..., Any]
+        self, run: Run, progress: Progress, setting: Setting, show: Callable[..., Any]
     ) -> Progress:
         """A signal ends the run once it is saved. If the caller's handler returns, it goes on."""
 
         def save(progress: Progress) -> None:
-            self._save(run.plan, progress, {"spent": int(spent)}, _named(setting, "setting"))
+            self._save(run.plan, progress, {}, _named(setting, "setting"))
 
         def offer(latest: Progress) -> None:
             nonlocal progress

@@ -14,9 +14,10 @@ import numpy as np
 
 from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
 from simplicity_jax._src.core.control import update_if
-from simplicity_jax._src.llc.judging.reading import Reading, read, scale_of
-from simplicity_jax._src.llc.target import BLOCK, Controls, Rows
+from simplicity_jax._src.llc.judging.reading import MAX_STDERR, Reading, read, scale_of
+from simplicity_jax._src.llc.target import Controls, Rows
 
+BLOCK = 20  # the fewest steps between two looks
 ORDINARY_STEPS = 4000
 DEFAULT_TOLERANCE = 0.02
 _DEFAULT_DRAWS = 1000
@@ -65,10 +66,10 @@ class Schedule:
             else Clock(*map(np.int32, steps), np.float32(_FRICTION))
         )
 
-    def controls(self, clock: Clock) -> Controls:
+    def controls(self, clock: Clock, longest: int) -> Controls:
         """For the next block, which ends at the next look or draw."""
         xp, step = _namespace(clock), clock.step
-        end = xp.minimum(xp.minimum(step + BLOCK, clock.next_look), clock.stop)
+        end = xp.minimum(xp.minimum(step + longest, clock.next_look), clock.stop)
         if self.thin:
             late = step + self.thin - (step - self.burn_in) % self.thin
             end = xp.minimum(end, xp.where(step < self.burn_in, self.burn_in, late))
@@ -157,6 +158,7 @@ def read_schedule(options: Mapping[str, Any], ceiling: int | None, is_pinned: bo
         num_steps, precision = ceiling, precision or DEFAULT_TOLERANCE
     num_steps = check_count("num_steps", ORDINARY_STEPS if num_steps is None else num_steps)
     check_size(28, num_steps=num_steps)
+    precision = precision and min(precision, MAX_STDERR)
     settles = bool(precision) and burn_in is None and not is_pinned
     if burn_in is None:
         burn_in = num_steps // 2

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import update_if
 from simplicity_jax._src.llc.drive import Progress, Run, Sink
+from simplicity_jax._src.llc.judging.reading import read
 from simplicity_jax._src.llc.judging.summary import Facts
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.plan import Plan
@@ -20,12 +21,15 @@ from simplicity_jax._src.llc.survey import Sizes, Survey
 from simplicity_jax._src.llc.target import Target
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.objective import NO_GRADIENT, NON_FINITE_LOSS, Objective
+from simplicity_jax._src.samplers.adaptive import Adaptive
 
 
 class Setting(NamedTuple):
     gamma: Scalar
     relative: Bool[Array, ""]
     sizes: Sizes  # the units that gamma is in; ones unless it is relative
+    spent: Any = 0  # gradients, before the run
+    mode_stderr: Any = 0.0  # of nbeta L at a mode that was found before the run
 
 
 class Site:
@@ -75,6 +79,8 @@ class Site:
 
     def run(self, plan: Plan, setting: Setting, sink: Sink | None = None) -> Run:
         sampler, lengths = plan.sampler, (plan.schedule.burn_in, plan.schedule.num_steps)
+        if isinstance(sampler, Adaptive) and plan.tolerance:  # the heat's doubt must fit within it
+            sampler = sampler.replace(heat=self.xp.minimum(sampler.heat, plan.tolerance))
         target = Target(
             self.objective_in(setting.sizes),
             self.xp.asarray(plan.nbeta, self.dtype),
@@ -91,17 +97,18 @@ class Site:
 
     def find_mode(
         self, setting: Setting, on_block: Callable[..., Any] | None
-    ) -> tuple[Weights, Any]:
-        """For a fixed sampler, by a run of the default one; and the gradients that it took."""
+    ) -> tuple[Weights, Setting]:
+        """For a fixed sampler, by a run of the default one."""
         steps = max(self.plan.schedule.num_steps // 2, 40)
         plan = self.plan.quick(Schedule(steps, steps // 2, None, 0.02, True), ~self.plan.key)
         run = self.run(plan, setting)
         progress = run.play(run.start(), on_block)
-        return run.end(progress).mode, progress.clock.step * (plan.num_chains + plan.layout.groups)
+        clock, dimension = progress.clock, self.survey.extent.dimension
+        found = read(progress.log, clock.first_kept, clock.step, clock.cool_at, dimension)
+        spent = setting.spent + clock.step * (plan.num_chains + plan.layout.groups)
+        return run.end(progress).mode, setting._replace(spent=spent, mode_stderr=found.mode_stderr)
 
-    def facts(
-        self, run: Run, setting: Setting, progress: Progress, spent: Any, roughly: bool = False
-    ) -> Facts:
+    def facts(self, run: Run, setting: Setting, progress: Progress, roughly: bool = False) -> Facts:
         """After the run. To know them `roughly` is enough to choose a gamma."""
         plan, ending, xp = run.plan, run.end(progress), self.xp
         survey, nbeta, extent = Survey(plan, run.target.objective), plan.nbeta, self.survey.extent
@@ -123,7 +130,7 @@ class Site:
             loss=loss,
             loss_stderr=loss_stderr,
             drop=nbeta * drop,
-            drop_stderr=nbeta * drop_stderr,
+            drop_stderr=xp.hypot(nbeta * drop_stderr, setting.mode_stderr),
             prior_rise=nbeta
             * survey.prior_rise(ending.mode, setting.gamma, extent.dimension / nbeta),
             rounding=0 * loss if roughly else nbeta * survey.rounding(ending.cold, ending.hot),
@@ -132,7 +139,7 @@ class Site:
             moved=moved,
             finite_gradient=finite_gradient,
             forceless=forceless,
-            spent=spent,
+            spent=setting.spent,
             tuned=tuned,
             at_baseline=at_baseline if plan.traced else jax.device_get(at_baseline),
         )

@@ -92,7 +92,7 @@ class Survey:
             means = xp.where(shares > 0, values * shares, 0).sum(2)
             return sums + xp.stack([means.sum(1), (means**2).sum(1)]).astype(sums.dtype)
 
-        sums = vary_like(xp.zeros((2, 2), float), mode)
+        sums = vary_like(xp.zeros((2, 2), float), (self.objective, mode))
         if self.is_exact and not roughly:
             how: Any = {"per_example": self._plan.num_losses == data.batch_size}
             how |= {"width": self._width, "traced": self._plan.traced}
@@ -103,9 +103,11 @@ class Survey:
         shares = np.full((self._width, data.batch_size), 1 / (count * data.batch_size))
 
         def sample(carry: Any) -> Any:
-            return carry[0] + 1, visit(carry[1], self._batches(carry[0]), shares)
+            return carry[0] + 1, visit(carry[1], self._batches(carry[0] * self._width), shares)
 
-        _, (means, squares) = repeat_while(lambda x: x[0] < calls, sample, (0, sums), mode)
+        _, (means, squares) = repeat_while(
+            lambda x: x[0] < calls, sample, (0, sums), (self.objective, mode)
+        )
         errors = xp.sqrt(abs(count * squares - means**2) / max(count - 1, 1))
         return Drop(means[0], errors[0], means[1], errors[1])
 
@@ -127,7 +129,9 @@ class Survey:
             is_open = (error > _WANTED_ERROR * mean) & (mean - 2 * error < enough)
             return (count < _FEWEST_PAIRS) | (is_open & (count < _MOST_PAIRS))
 
-        count, total, _ = repeat_while(goes_on, add, xp.zeros(3, float), centre)
+        count, total, _ = repeat_while(
+            goes_on, add, xp.zeros(3, float), (self.objective, centre, gamma)
+        )
         return total / count
 
     def rounding(self, cold: Weights, hot: Weights) -> Scalar:
@@ -173,7 +177,9 @@ class Survey:
             return array, carry[1] & is_quadratic, carry[2] | (is_this & silent & changes)
 
         start = -1, np.True_, np.zeros(len(places), bool)
-        return repeat_while(lambda x: due(x).any(), examine_next, start, self.objective)[1:]  # type: ignore[no-any-return]
+        return repeat_while(lambda x: due(x).any(), examine_next, start, (self.objective, silent))[
+            1:
+        ]  # type: ignore[no-any-return]
 
     def own_sizes(self, fall: Scalar) -> Sizes:
         """What a relative localization is measured in: each array's root mean square.
@@ -238,9 +244,7 @@ class Survey:
     def _batches(self, number: Any) -> Batch:
         """The same for every model: a row from each of equal stretches of the data, never twice."""
         data, xp = self.objective.data, self._xp
-        turns = (
-            xp.asarray(number, np.int32) * self._width + np.arange(self._width, dtype=np.int32)
-        )[:, None]
+        turns = xp.asarray(number, np.int32) + np.arange(self._width, dtype=np.int32)[:, None]
         if not data.indexed:
             return Batch(key=xp.tile(turns, 2).astype(np.uint32))
         if data.whole:

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import like, vary_like
 from simplicity_jax._src.core.keys import KeyWords, as_key
+from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.objective import Objective
 from simplicity_jax._src.samplers.base import Sampler
-
-BLOCK = 20  # the most steps in one call
 
 
 class Target(struct.PyTreeNode):
@@ -65,6 +64,11 @@ class Log(NamedTuple):
 Rows = Float[Array, "field chain step"]  # a `Log` as one array
 
 
+def is_plausible(gap: Any, dimension: Any) -> Any:
+    """At equilibrium a gap is near dimension / 2 at most. This bound is met on the way to inf."""
+    return abs(gap) < 1e4 * (dimension + 10)
+
+
 def step_key(target: Target, group: Array, step: Any) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(as_key(target.key), group), step)
 
@@ -92,7 +96,7 @@ def take_steps(
     controls: Controls,
     state: Any,
     fed: Batch | None,
-    num_chains: int,
+    layout: Layout,
 ) -> tuple[PyTree, Rows]:
     """One group's block of `advance(state, batches, key, step)`."""
     group, dtype = state.group, target.nbeta.dtype
@@ -101,10 +105,10 @@ def take_steps(
         step = controls.step + i
         batches = batches_at(target, controls, group, fed, i)
         moved, log = advance(carry[0], batches, step_key(target, group, ~step), step)
-        column = jnp.stack([jnp.full(num_chains, x, dtype) for x in log])
+        column = jnp.stack([jnp.full(layout.chains, x, dtype) for x in log])
         return like(carry[0], moved), carry[1].at[..., i].set(column)
 
-    blank = jnp.full((len(Log._fields), num_chains, BLOCK), jnp.nan, dtype)
+    blank = jnp.full((len(Log._fields), layout.chains, layout.block), jnp.nan, dtype)
     with target.objective.arithmetic.precision():
         start = vary_like((state, blank), (state, target, controls))
         return jax.lax.fori_loop(0, controls.count, body, start)  # type: ignore[no-any-return]

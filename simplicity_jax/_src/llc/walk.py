@@ -36,7 +36,7 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     plan = site.plan.quick(Schedule(steps, steps // 2, None, _RUNG_ERROR, True), _LIBRARY_KEY)
     run = site.run(plan, setting)
     progress = run.play(run.start(), on_block)
-    facts = site.facts(run, setting, progress, 0, roughly=True)
+    facts = site.facts(run, setting, progress, roughly=True)
     if not plan.traced:
         site.check(facts)
     found = (result := summarize(plan, progress, facts)).diagnostics
@@ -81,11 +81,11 @@ def walk(
     return 10.0**decade, relative, spent
 
 
-def choose(site: Site, on_block: Callable[..., Any] | None = None) -> tuple[Setting, Any]:
-    """The caller's localization, or else the plain call's; and the gradients spent on choosing."""
+def choose(site: Site, on_block: Callable[..., Any] | None = None) -> Setting:
+    """The caller's localization, or else the plain call's."""
     plan, extent, xp = site.plan, site.survey.extent, site.xp
     if plan.localization is not None:
-        return site.setting(plan.localization, plan.relative, site.sizes(plan.relative)), 0
+        return site.setting(plan.localization, plan.relative, site.sizes(plan.relative))
     jax.monitoring.record_event(CHOOSES_GAMMA)
     # The most that the chains could rise and travel. A scale-free minimum cannot be left.
     bounds = regime.shares(
@@ -104,4 +104,4 @@ def choose(site: Site, on_block: Callable[..., Any] | None = None) -> tuple[Sett
     gamma, relative, spent = update_if(
         may_leave, lambda _: walk(test, np.True_, plan.objective), kept
     )
-    return site.setting(gamma, relative, sizes), spent
+    return site.setting(gamma, relative, sizes)._replace(spent=spent)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import signature
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 

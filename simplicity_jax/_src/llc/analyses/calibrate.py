@@ -87,14 +87,14 @@ def calibrate(
     options["nbeta"], rows = None if isinstance(nbeta, str) else nbeta, list[Row]()
 
     with quietly(), progress_bar("Calibrating", "runs", progress) as bar:
-        for _ in range(_MOST_NBETAS if isinstance(nbeta, str) else 1):
+        for left in reversed(range(_MOST_NBETAS if isinstance(nbeta, str) else 1)):
             search = _Search((key, loss_fn, data), models, options, relative, bar)
             gamma, local_range = search.choose()
-            rows += search.rows.values()
-            options = search.options | {"nbeta": 10 * search.options["nbeta"]}
-            if local_range:
+            check = search.check(gamma) if local_range or not left else {}
+            rows += [*search.rows.values(), check] if check else search.rows.values()
+            if check.get("regime") == Regime.LOCAL:
                 break
-        rows.append(check := search.check(gamma))
+            options = search.options | {"nbeta": 10 * search.options["nbeta"]}
     found = Calibration(
         gamma=gamma,
         local_range=local_range if check["regime"] == Regime.LOCAL else None,

@@ -54,7 +54,7 @@ def remedy(result: Any) -> tuple[str, Any] | None:
         return None
     if status in (Status.DIVERGED, Status.STEP_TOO_LARGE, Status.OVERHEATED):
         is_known = step is not None and (is_default or status == Status.STEP_TOO_LARGE)
-        return ("step_size", _rounded(step / 5)) if is_known else ("sampler", None)
+        return ("step_size", _rounded(step / 10)) if is_known else ("sampler", None)
     if status == Status.DIVERGENT_TRANSITIONS:
         return "sampler", None
     if status == Status.NOISY_GRADIENTS:

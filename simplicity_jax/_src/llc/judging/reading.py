@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc.judging import statistics
-from simplicity_jax._src.llc.target import Log, Rows
+from simplicity_jax._src.llc.target import Log, Rows, is_plausible
 
 # Shares of the estimate from which a fault counts. A long trace of a large model shows faults
 # that are significant and yet too small to matter.
@@ -31,12 +31,18 @@ class Reading(NamedTuple):
     drift_stderr: Scalar
     explored: Scalar
     explored_stderr: Scalar
+    accounted: Scalar  # what the biases that are judged in their own right add to `explored`
 
     def mean(self, draws: statistics.Draws) -> Scalar:
         return statistics.mean(draws, self.log.weight)
 
     def error(self, draws: statistics.Draws) -> Scalar:
         return statistics.standard_error(draws, self.log.weight)
+
+    @property
+    def mode_stderr(self) -> Scalar:
+        """Of nbeta L at the cold row's mean. U is level there, so it is that of the localization."""
+        return self.llc.__array_namespace__().nan_to_num(self.error(self.log.mode_pull))
 
     @property
     def is_drifting(self) -> Bool[Array, ""]:
@@ -46,7 +52,7 @@ class Reading(NamedTuple):
 
     @property
     def is_overheated(self) -> Bool[Array, ""]:
-        return self.explored - 2 * self.explored_stderr > 1 + _MAX_SPILLED
+        return self.explored - self.accounted - 2 * self.explored_stderr > 1 + _MAX_SPILLED
 
     @property
     def is_unexplored(self) -> Bool[Array, ""]:
@@ -102,6 +108,7 @@ def read(rows: Rows, start: Any, stop: Any, cool_at: Any, dimension: Scalar) -> 
         *statistics.drift(log.gap, log.weight),
         statistics.mean(log.explored, log.weight),
         statistics.standard_error(log.explored, log.weight),
+        2 * xp.nan_to_num(statistics.mean(log.step_bias + log.noise_bias, log.weight)) / dimension,
     )
 
 
@@ -113,8 +120,7 @@ def _window(
     if xp is np:
         rows, steps = rows[..., start:stop].astype(float), steps[start:stop]
     log, counts = Log(*rows), (steps >= start) & (steps < stop)
-    # An equilibrium trace is near dimension / 2 at most, so this is reached only on the way to inf.
-    kept = ((log.gap < 1e4 * (dimension + 10)) & (log.gap > -np.inf)).all(1, where=counts)
+    kept = is_plausible(log.gap, dimension).all(1, where=counts)
     return log._replace(weight=xp.where(counts & kept[:, None], log.weight, 0)), kept
 
 

@@ -48,8 +48,13 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
     schedule, clock, xp = plan.schedule, progress.clock, progress.log.__array_namespace__()
     start, steps = clock.first_kept, np.arange(schedule.num_steps)
     found = read(progress.log, start, clock.step, clock.cool_at, facts.dimension)
-    # The mode is known only as well as the cold row's mean, and so is the loss there.
-    drop_stderr = xp.hypot(facts.drop_stderr, xp.nan_to_num(found.error(found.log.mode_pull)))
+    if not plan.is_adaptive:
+        # A short kept part cannot show a slow climb, so the end of a long burn-in is read too.
+        late = read(
+            progress.log, xp.minimum(start, 7 * clock.step // 10), clock.step, 0, facts.dimension
+        )
+        found = found._replace(drift=late.drift, drift_stderr=late.drift_stderr)
+    drop_stderr = xp.hypot(facts.drop_stderr, found.mode_stderr)
     shift, stderr = 0 * facts.drop, found.stderr
     if plan.baseline == "start":
         shift, stderr = facts.drop, xp.hypot(stderr, drop_stderr)
@@ -87,7 +92,7 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
         ok=(status == Status.OK).all(),
         status=status,
         regime=regime.classify(found.llc, evidence, facts.scale_free),
-        observables=_evenly_in_time(progress.draws, weights[:, start :: schedule.thin])
+        observables=_evenly_in_time(progress.draws, weights[:, schedule.burn_in :: schedule.thin])
         if progress.draws
         else {},
         at_baseline=facts.at_baseline,
