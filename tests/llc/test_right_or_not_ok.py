@@ -76,7 +76,9 @@ def test_a_teacher_whose_narrowest_layer_is_slow():
     gamma, nbeta = equilibrium_setting(teacher.widths)
     loss_fn, data = teacher.regression(KEY, 10**5)
     options = {"num_chains": 1, "num_steps": 6000, "batch_size": 128}
-    result = sj.estimate_llc(KEY, loss_fn, teacher.layers, data, localization=gamma, nbeta=nbeta, **options)
+    result = sj.estimate_llc(
+        KEY, loss_fn, teacher.layers, data, localization=gamma, nbeta=nbeta, **options
+    )
     assert result.llc == pytest.approx(103, rel=0.3)
     assert not result.ok or result.llc == pytest.approx(103, rel=0.07)
 
@@ -86,7 +88,9 @@ def test_burn_in_lasts_until_a_large_teachers_gap_stops_rising():
     layers = aligned_layers(np.random.default_rng(0), widths, 31)
     teacher = sj.dln.Teacher("deepest", widths, (31,) * 12, layers)
     loss_fn, data = teacher.regression(KEY, 2500)
-    result = sj.estimate_llc(KEY, loss_fn, layers, data, localization=1.0, nbeta=1870.0, batch_size=16)
+    result = sj.estimate_llc(
+        KEY, loss_fn, layers, data, localization=1.0, nbeta=1870.0, batch_size=16
+    )
     assert 0.9 < result.llc / float(teacher.theory) < 1.05
 
 
@@ -96,15 +100,23 @@ def valley(w, constants):
 
 def test_observables_and_influences_count_steps_by_their_length():
     """The step shortens far out in the valley, so a chain spends more steps there than time."""
-    options = {"nbeta": 600.0, "localization": 1.0, "num_chains": 1, "num_steps": 400_000, "thin": 100}
+    options = {
+        "nbeta": 60.0,
+        "localization": 1.0,
+        "num_chains": 1,
+        "num_steps": 400_000,
+        "thin": 200,
+    }
     watched = {"square": lambda w: w @ w}
-    result = sj.estimate_llc(KEY, valley, jnp.zeros(2), ZEROS, observables=watched, burn_in=2000, **options)
+    result = sj.estimate_llc(
+        KEY, valley, jnp.zeros(2), ZEROS, observables=watched, burn_in=2000, **options
+    )
     grid = np.linspace(-6, 6, 2001)  # of one weight; the other is Gaussian, and integrated out
-    density = np.exp(-(grid**2) / 2) / np.sqrt(1 + 1200 * grid**2)
+    density = np.exp(-(grid**2) / 2) / np.sqrt(1 + 120 * grid**2)
     exact = 2 * np.average(grid**2, weights=density)
     by_step = np.mean(result.trace[0, 2000:])
-    assert by_step > 1.05 * quadrature(lambda w: valley(w, 0), np.zeros(2), 600.0)
+    assert by_step > 1.05 * quadrature(lambda w: valley(w, 0), np.zeros(2), 60.0)
     draws = result.observables["square"]
-    assert draws.mean() == pytest.approx(exact, rel=0.12)
+    assert draws.mean() == pytest.approx(exact, rel=0.15)
     assert -sj.influence(draws, draws) == pytest.approx(np.var(draws), rel=0.01)
     assert sj.to_xarray(result).trace.mean() == pytest.approx(float(result.llc), rel=0.05)

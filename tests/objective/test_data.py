@@ -42,7 +42,9 @@ def test_the_loss_share_is_from_all_parts_of_an_ordered_iterable():
     order = np.argsort(y**2)
     result = run_regression(data=as_batches((x[order], y[order]), 16), n=256)
     fall = np.mean(y**2 - (x @ optimum - y) ** 2) / 2
-    assert result.diagnostics.loss_share == pytest.approx(float(result.llc / result.nbeta / fall), rel=0.1)
+    assert result.diagnostics.loss_share == pytest.approx(
+        float(result.llc / result.nbeta / fall), rel=0.1
+    )
 
 
 def test_a_list_of_traced_batches_is_refused():

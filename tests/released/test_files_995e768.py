@@ -61,10 +61,14 @@ def test_a_checkpoint_keeps_its_draws_and_goes_on(name, tmp_path):
     np.testing.assert_allclose(result.trace[:, :step], unbroken.trace[:, :step], atol=1e-5)
     assert result.gamma == unbroken.gamma and result.trace.shape == unbroken.trace.shape
     assert result.llc - result.raw_llc == pytest.approx(unbroken.llc - unbroken.raw_llc, abs=1e-4)
-    assert result.llc == pytest.approx(unbroken.llc, abs=float(unbroken.stderr) * (3 if stop else 0.5))
+    assert result.llc == pytest.approx(
+        unbroken.llc, abs=float(unbroken.stderr) * (3 if stop else 0.5)
+    )
     assert result.ok or not unbroken.ok or stop
     if "observables" in options:
-        draws = [x.observables["bias"]["pair"][0][:, : 1 if stop else 3] for x in (result, unbroken)]
+        draws = [
+            x.observables["bias"]["pair"][0][:, : 1 if stop else 3] for x in (result, unbroken)
+        ]
         np.testing.assert_array_equal(*draws)
     if "sampler" in options:  # on all the data, a position decides its trace value
         np.testing.assert_allclose(result.trace[-1, step], unbroken.trace[-1, step], rtol=1e-3)

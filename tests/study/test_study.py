@@ -172,8 +172,8 @@ def test_it_calibrates_once_and_keeps_that(tmp_path, monkeypatch, computed):
 
 
 def test_susceptibilities_are_the_closed_form_within_their_errors():
-    options = {"sampler": sj.samplers.underdamped(0.02, momentum=0.5), "num_chains": 32}
-    options |= {"localization": gaussian.GAMMA, "num_steps": 900, "burn_in": 100, "batch_size": 64}
+    options = {"sampler": sj.samplers.underdamped(0.005, momentum=0.75), "num_chains": 32}
+    options |= {"localization": gaussian.GAMMA, "num_steps": 1800, "burn_in": 200, "batch_size": 64}
     found = run(gaussian.START, (X, Y), probes=gaussian.PROBES, mask=gaussian.EVERY, **options)
     assert list(found.part) == ["all", "low", "high"]
     assert found.susceptibility.dims == ("step", "part", "data", "probe")
@@ -187,7 +187,13 @@ def test_susceptibilities_are_the_closed_form_within_their_errors():
 @pytest.mark.parametrize("batch_size", [16, 256])
 def test_one_probe_gets_its_susceptibility_from_the_default_sampler(batch_size):
     """The sample that stands in for L is then the probe itself, and alone would give zero."""
-    options = {"sampler": None, "num_chains": 32, "num_steps": 2000, "batch_size": batch_size}
+    options = {
+        "sampler": None,
+        "num_chains": 64,
+        "num_steps": 4000,
+        "thin": 4,
+        "batch_size": batch_size,
+    }
     options |= {"localization": gaussian.GAMMA, "by": None, "probes": (X[:1], Y[:1])}
     found = run(gaussian.START, (X, Y), **options).squeeze()
     (exact,) = gaussian.susceptibility(gaussian.EVERY, rows=slice(1))

@@ -15,6 +15,7 @@ pytestmark = unchecked
 OPTIONS = {"sampler": sj.samplers.underdamped(0.02, momentum=0.5), "batch_size": 256, "thin": 4}
 OPTIONS |= {"observables": {"probes": gaussian.probes, "loss": mean_loss}, "progress": False}
 OPTIONS |= {"num_chains": 128, "num_steps": 900, "burn_in": 100}
+STUDENT = 2.201 / 1.96  # by which an error from twelve stretches is widened
 
 
 @functools.cache
@@ -68,7 +69,7 @@ def test_influence_and_its_error(correlation):
     assert (abs(found - exact) <= 4 * error + 1e-5).all() and (error < 0.04 * scale).all()
     keys = [sj.influence(x.probes[..., :3], x.probes[..., 3:], **given) for x in in_fours(run)]
     values, errors = np.moveaxis(keys, 1, 0)
-    assert np.mean(errors.mean(0) / values.std(0, ddof=1)) == pytest.approx(1.05, abs=0.2)
+    assert np.mean(errors.mean(0) / values.std(0, ddof=1)) == pytest.approx(STUDENT, abs=0.2)
 
 
 @pytest.mark.parametrize("baseline", ["mode", "start"])
@@ -88,7 +89,7 @@ def test_a_susceptibilitys_error_is_the_spread_between_keys(shift):
     pairs = zip(parts, fulls[shift:] + fulls[:shift], strict=True)
     keys = [sj.susceptibility(part, full, return_stderr=True) for part, full in pairs]
     values, errors = np.moveaxis(keys, 1, 0)
-    assert np.mean(errors.mean(0) / values.std(0, ddof=1)) == pytest.approx(1.05, abs=0.2)
+    assert np.mean(errors.mean(0) / values.std(0, ddof=1)) == pytest.approx(STUDENT, abs=0.2)
 
 
 def test_a_susceptibility_needs_two_runs_of_one_posterior():

@@ -30,7 +30,8 @@ class Layout(NamedTuple):
     at_once: int  # rows whose gradients are vectorised
     block: int  # the most steps in one call
     matrices: Matrices
-    specs: tuple[tuple[tuple[int, ...], tuple[Any, ...]], ...]  # by shape, of what is sharded
+    # Of what is sharded: a weight's name, or "" for a stack; its shape; and its mesh axes.
+    specs: tuple[tuple[str, tuple[int, ...], tuple[Any, ...]], ...]
 
     def call(
         self, fn: Callable[..., Any], *args: PyTree, donates: bool = False, seldom: bool = True
@@ -60,17 +61,19 @@ class Layout(NamedTuple):
         found = self.placement.spread(fn)(shared, own)
         if self.placement.mesh is None:
             return found
-        return jax.lax.with_sharding_constraint(found, jax.tree.map(self.sharding, found))
+        return jax.lax.with_sharding_constraint(
+            found, jax.tree.map_with_path(self._sharding, found)
+        )
 
     def each_row(self, fn: Callable[[PyTree], PyTree], rows: PyTree) -> Any:
         if self.at_once >= len(jax.tree.leaves(rows)[0]):
             return map_tasks(lambda _, row: fn(row), None, rows)
         return jax.lax.map(fn, rows, batch_size=self.at_once if self.at_once > 1 else None)
 
-    def sharding(self, leaf: Any) -> Any:
-        """For an array that leads with the groups."""
-        for shape, spec in self.specs:
-            if leaf.shape[1:][-len(shape) :] == shape:
+    def _sharding(self, path: Any, leaf: Any) -> Any:
+        own = getattr(path[-1], "key", "")
+        for name, shape, spec in self.specs:
+            if name == own and leaf.shape[1:][-len(shape) :] == shape:
                 between = [None] * (leaf.ndim - 1 - len(shape))
                 return self.placement.task_sharding(PartitionSpec(*between, *spec))
         return self.placement.task_sharding(PartitionSpec())

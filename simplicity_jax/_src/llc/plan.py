@@ -28,6 +28,7 @@ from simplicity_jax._src.llc.matrices import Matrices, as_matrices
 from simplicity_jax._src.llc.schedule import BLOCK, ORDINARY_STEPS, Schedule, read_schedule
 from simplicity_jax._src.objective.cost import Cost
 from simplicity_jax._src.objective.data import Batch, Data, Feed, fill, open_data
+from simplicity_jax._src.objective.loaders import is_loader
 from simplicity_jax._src.objective.masks import select_weights
 from simplicity_jax._src.objective.objective import Arithmetic, Objective, build_objective
 from simplicity_jax._src.objective.weighing import weigh
@@ -126,7 +127,8 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     matrices = _as_matrices(objective)
     cost = objective.survey(fill(feed, _any_batch(opened))).cost
     work, values = (x / opened.batch_size for x in (cost.products + cost.values, cost.values))
-    if options["batch_size"] is None and opened.indexed and not sampler.full_batch:
+    is_given = options["batch_size"] or is_loader(data, options["n"]) or sampler.full_batch
+    if opened.indexed and not is_given:
         size = _default_batch(opened.n, work, values / objective.arithmetic.microbatches, matrices)
         size = size if size == opened.n else size + -size % objective.arithmetic.microbatches
         objective = objective.replace(data=objective.data.replace(batch_size=min(size, opened.n)))
@@ -200,9 +202,9 @@ def _choose_layout(
         fitting = max(memory_for([placement.device]) // 2 // row_bytes, 1)
         convolves = "conv_general_dilated" in cost.primitives
         at_once = min(fitting, 1 + chains) if vectorises(convolves, cost.products) else 1
-    specs = [(w.shape, tuple(spec_of(w))) for w in weights.values()]
-    specs += [(stack.shape, stack.spec) for stack in matrices.stacks]
-    sharded = tuple((shape, spec) for shape, spec in specs if any(spec))
+    specs = [(name, w.shape, tuple(spec_of(w))) for name, w in weights.items()]
+    specs += [("", stack.shape, stack.spec) for stack in matrices.stacks]
+    sharded = tuple(entry for entry in specs if any(entry[2]))
     at_once = check_count("chains_at_once", at_once)
     block = BLOCK * (10 if _is_cheap(cost) and objective.data.source is not None else 1)
     return Layout(placement, placement.num_lanes, chains, at_once, block, matrices, sharded)

@@ -16,7 +16,7 @@ from simplicity_jax._src.llc.judging.reading import read
 from simplicity_jax._src.llc.judging.summary import Facts
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.plan import Plan
-from simplicity_jax._src.llc.schedule import Schedule
+from simplicity_jax._src.llc.schedule import DEFAULT_TOLERANCE, Schedule
 from simplicity_jax._src.llc.survey import Sizes, Survey
 from simplicity_jax._src.llc.target import Target
 from simplicity_jax._src.objective.model import Weights
@@ -100,7 +100,10 @@ class Site:
     ) -> tuple[Weights, Setting]:
         """For a fixed sampler, by a run of the default one."""
         steps = max(self.plan.schedule.num_steps // 2, 40)
-        plan = self.plan.quick(Schedule(steps, steps // 2, None, 0.02, True), ~self.plan.key)
+        # The estimate hardly depends on where the mode is put, but the observables' means do.
+        schedule = Schedule(steps, steps // 2, None, DEFAULT_TOLERANCE, True)
+        schedule = Schedule(2 * steps, steps // 4) if self.plan.observables else schedule
+        plan = self.plan.quick(schedule, ~self.plan.key)
         run = self.run(plan, setting)
         progress = run.play(run.start(), on_block)
         clock, dimension = progress.clock, self.survey.extent.dimension

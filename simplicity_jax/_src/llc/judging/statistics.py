@@ -13,6 +13,7 @@ from simplicity_jax._src.core.checks import Scalar
 Draws = Float[Array | np.ndarray, "chain draw"]
 
 _STRETCHES = 12  # few and long, so that they show slow changes and chains that disagree
+_SHORT_STRETCHES = 36
 
 
 def mean(draws: Draws, weights: Any) -> Scalar:
@@ -29,20 +30,17 @@ def chain_means(draws: Draws, weights: Any) -> Float[Array, " chain"]:
 def standard_error(draws: Draws, weights: Any) -> Scalar:
     """Of `mean`, by batch means, and widened as Student's t is.
 
-    Long stretches of each chain show what is slow. Stretches of all the chains together show the
-    noise that they share through their batches. The larger counts.
+    Long stretches of each chain show what is slow. Products between the chains' short stretches
+    show the noise that they share through their batches.
     """
     values, shares = _prepared(draws, weights)
     xp, chains = _namespace(values), shares.sum()
     misses = (values - (values * shares).sum() / chains) * shares / chains
-
-    def error(sums: Array, count: Any) -> Scalar:
-        return xp.sqrt((sums**2).sum() * count / (count - 1)) * (1 + 1.5 / (count - 1))
-
-    each = max(-(-_STRETCHES // len(values)), 2)
-    apart = error(_stretch_sums(misses, shares, each), each * chains)
-    together = error(_stretch_sums(misses, shares, _STRETCHES).sum(0), _STRETCHES)
-    return xp.maximum(apart, together)
+    count = (each := max(-(-_STRETCHES // len(values)), 2)) * chains
+    own = (_stretch_sums(misses, shares, each) ** 2).sum() * count / (count - 1)
+    short = _stretch_sums(misses, shares, _SHORT_STRETCHES)
+    shared = xp.maximum((short.sum(0) ** 2).sum() - (short**2).sum(), 0)
+    return xp.sqrt(own + shared) * (1 + 1.5 / (count - 1))
 
 
 def drift(draws: Draws, weights: Any) -> tuple[Scalar, Scalar]:
@@ -109,8 +107,10 @@ def _times(shares: Draws) -> Draws:
 
 def _stretch_sums(values: Draws, shares: Draws, count: int) -> Float[Array, "chain stretch"]:
     xp = _namespace(values)
-    stretch = xp.floor(_times(shares) * count)
-    return (values[:, None] * (stretch[:, None] == np.arange(count)[:, None])).sum(2)
+    # One search serves all chains, since each has its own span of times.
+    spans, edges = 2 * np.arange(len(values))[:, None], np.arange(count + 1) / count
+    places = xp.searchsorted((_times(shares) + spans).ravel(), edges + spans)
+    return xp.diff(xp.cumsum(xp.pad(values.ravel(), (1, 0)))[places])
 
 
 def _variances(values: Draws, counts: Any) -> tuple[Scalar, Scalar]:
