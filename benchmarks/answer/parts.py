@@ -3,12 +3,15 @@
 import functools
 import gc
 import importlib.metadata
+import runpy
 import time
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 import simplicity_jax as sj
 from benchmarks.answer import problems, sweep
@@ -20,9 +23,11 @@ from benchmarks.common.reports import Results
 from benchmarks.common.store import Store, load_arrays, save_arrays
 from benchmarks.common.tables import judged
 from benchmarks.speed.meters import seconds, timed
+from simplicity_jax._src.core.convolutions import with_plain_convolutions
 
 NUM_CHAINS = 4
 _TIMED_STEPS = 100
+_FRESH = 1000  # keys from here on were never tuned to
 
 
 def reference(name: str, arrays: Arrays, seed: int, tiny: bool) -> Results:
@@ -79,29 +84,53 @@ def devinterp_sweep(name: str, arrays: Arrays, store: Store, value: float, budge
     return found | {"batch_size": batch_size, "num_chains": NUM_CHAINS}
 
 
-def time_ours(name: str, folder: str, tiny: bool, warm: bool) -> Results:
-    """The plain call at the problem's gamma. In a new process, this includes all its compiling."""
+def time_ours(name: str, folder: str, tiny: bool, keys: int) -> Results:
+    """The plain call at the problem's gamma. In a new process, the first includes all compiling."""
+    call, runs = _plain_call(name, folder, tiny), []
+    for seed in range(problems.SEED + _FRESH, problems.SEED + _FRESH + keys):
+        key, started = jax.random.key(seed), time.perf_counter()
+        result = jax.block_until_ready(call(key))
+        elapsed, result = time.perf_counter() - started, jax.device_get(result)
+        runs.append(
+            judged(result)
+            | {
+                "seconds": elapsed,
+                "raw_stderr": float(result.raw_stderr),
+                "gradients": int(result.gradient_evaluations.sum()),
+                "batch_size": int(result.settings["batch_size"]),
+                "num_chains": result.trace.shape[0],
+                "steps": result.trace.shape[1],
+            }
+        )
+    return {"runs": runs}
+
+
+def time_traced(name: str, folder: str, tiny: bool) -> float:
+    """The first call, inside a caller's `jit`."""
+    call, key = _plain_call(name, folder, tiny), jax.random.key(problems.SEED + _FRESH)
+    return seconds(functools.partial(jax.jit(lambda call, key: call(key)), call, key))
+
+
+def time_prototype(name: str, folder: str, file: str, batch_size: int) -> list[float]:
+    """The first and three later calls of the `estimator` in a file, which has no checks."""
     problem, arrays = PROBLEMS[name], problems.load(name, Path(folder))
-    call = functools.partial(
-        sj.estimate_llc,
-        jax.random.key(problems.SEED),
-        problem.loss_fn,
-        *jax.device_put((problem.params(arrays.weights), arrays.data)),
-        localization=problem.gamma,
-    )
-    if tiny:
-        call = functools.partial(call, num_steps=40, batch_size=8)
-    started = time.perf_counter()
-    result = jax.block_until_ready(call())
-    elapsed = time.perf_counter() - started
-    return judged(result) | {
-        "seconds": elapsed,
-        "warm_seconds": seconds(call) if warm else None,
-        "gradients": int(result.gradient_evaluations.sum()),
-        "batch_size": int(result.settings["batch_size"]),
-        "num_chains": result.trace.shape[0],
-        "steps": result.trace.shape[1],
-    }
+    params, data = jax.device_put((problem.params(arrays.weights), arrays.data))
+    convolves, chains = any(w.ndim == 4 for w in arrays.weights), 1 if name == "dln" else 2
+    loss_fn = with_plain_convolutions(problem.loss_fn) if convolves else problem.loss_fn
+    make = runpy.run_path(file)["estimator"]
+    estimate = make(loss_fn, params, arrays.nbeta, problem.gamma, chains, convolves)
+    return [seconds(functools.partial(estimate, seed, data, batch_size)) for seed in range(4)]
+
+
+def _plain_call(name: str, folder: str, tiny: bool) -> Partial:
+    problem, arrays = PROBLEMS[name], problems.load(name, Path(folder))
+    options: Any = {"num_steps": 40, "batch_size": 8} if tiny else {}
+
+    def call(params: Any, data: Any, key: Any) -> sj.LLCResult:
+        given = key, problem.loss_fn, params, data
+        return sj.estimate_llc(*given, localization=problem.gamma, **options)
+
+    return Partial(call, *jax.device_put((problem.params(arrays.weights), arrays.data)))
 
 
 def time_devinterp(name: str, folder: str, step_size: float, repeats: int) -> Results:

@@ -62,8 +62,7 @@ def _long_run(
         num_chains=2,
         num_steps=steps,
         burn_in=steps // 10,
-        tolerance=None,
-        batch_size=32,
+        sampler=sj.samplers.adaptive(heat=0.005),
     )
     return judged(result) | {"source": f"2 x {steps:,} steps", "value": float(result.raw_llc)}
 

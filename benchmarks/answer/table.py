@@ -1,15 +1,20 @@
 """Time and gradients to an answer within 3%: the plain call, beside devinterp at its best step."""
 
 import argparse
+import collections
 import math
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks.answer import parts, problems, references
 from benchmarks.answer.problems import PROBLEMS
 from benchmarks.answer.sweep import TOLERANCE
 from benchmarks.common.files import StudyError
+from benchmarks.common.options import positive
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
 from benchmarks.common.tables import Table, number
@@ -17,11 +22,18 @@ from benchmarks.speed.processes import in_new_process
 from benchmarks.speed.session import command, open_store, timing_parser
 
 PARTS = ("references", "sweeps", "times")
-_TINY_SWEEP = 300
+_TINY_SWEEP, _PROTOTYPE_BATCH = 300, 256
 
 
-def _error(row: Results) -> float:
-    return number(row["ours"]["raw_llc"]) / row["reference"]["value"] - 1  # type: ignore[no-any-return]
+def _errors(row: Results) -> np.ndarray:
+    found = np.array([number(run["raw_llc"]) for run in row["ours"]["runs"]])
+    return found / row["reference"]["value"] - 1  # type: ignore[no-any-return]
+
+
+def _times(row: Results) -> tuple[float, float]:
+    """Of the first call, and the median of the later ones."""
+    first, *later = (run["seconds"] for run in row["ours"]["runs"])
+    return first, statistics.median(later or [math.nan])
 
 
 def _seconds(row: Results, steps: int) -> float:
@@ -38,31 +50,33 @@ def _problem(row: Results) -> list[Any]:
 
 
 def _race(row: Results) -> list[Any]:
-    ours, found = row["ours"], row["sweep"]
+    times, found = _times(row), row["sweep"]
     theirs, bound = _seconds(row, found["steps"]), "" if found["reached"] else "over "
     errors = [run["error"] for run in found["runs"] if run["dropped"] != "diverged"]
     closest = min(errors, key=abs, default=math.nan)
-    is_right = abs(_error(row)) <= TOLERANCE
+    is_right = np.sqrt(np.mean(_errors(row) ** 2)) <= TOLERANCE
     return [
         row["title"],
-        f"{ours['seconds']:,.1f}",
-        f"{_error(row):+.1%}",
+        "{:.1f}, {:.2g}".format(*times),
+        f"{row['traced_seconds']:.1f}",
         f"{theirs:,.1f}" if found["reached"] else f"never in {theirs:,.0f} ({closest:+.1%})",
-        f"{bound}{theirs / ours['seconds']:.1f}x" if is_right else "ours missed",
+        bound + ", ".join(f"{theirs / x:.1f}x" for x in times) if is_right else "ours missed",
         f"{_seconds(row, sum(run['steps'] for run in found['runs'])):,.0f}",
     ]
 
 
 def _ours(row: Results) -> list[Any]:
-    ours = row["ours"]
+    runs, reference, errors = row["ours"]["runs"], row["reference"], _errors(row)
+    allowed = 2 * np.hypot([number(run["raw_stderr"]) for run in runs], reference["stderr"])
+    statuses = collections.Counter(run["status"] for run in runs)
     return [
         row["title"],
-        f"{number(ours['raw_llc']):,.5g} ± {number(ours['stderr']):,.2g}",
-        f"{ours['status']}, {ours['regime']}",
-        "{batch_size}, {num_chains}, {steps:,}".format(**ours),
-        f"{ours['gradients']:,}",
-        f"{ours['gradients'] * ours['batch_size'] / 1e6:.2f}",
-        f"{ours['warm_seconds']:,.1f}" if ours["warm_seconds"] else "not run",
+        f"{errors.mean():+.1%}",
+        f"{np.sqrt(np.mean(errors**2)):.1%}",
+        f"{np.sum(abs(errors) * reference['value'] <= allowed)} of {len(runs)}",
+        ", ".join(f"{count} {status}" for status, count in statuses.items()),
+        "{batch_size}, {num_chains}".format(**runs[0]),
+        *(f"{statistics.median(run[x] for run in runs):,.0f}" for x in ("steps", "gradients")),
     ]
 
 
@@ -86,10 +100,12 @@ def _theirs(row: Results) -> list[Any]:
 
 def tables(results: Results) -> dict[str, Table]:
     """Those for which the parts have been measured."""
-    race = ["Ours, s", "Our error", "devinterp, s", "devinterp / ours", "devinterp's sweep, s"]
+    race = ["Ours: first and later call, s", "First inside `jit`, s", "devinterp, s"]
+    race += ["devinterp / ours", "devinterp's sweep, s"]
     known = ["Weights", "Examples", "gamma", "Reference", "From"]
     work = ["Gradients", "Examples, millions"]
-    ours = ["`raw_llc`", "Status", "Batch, chains, steps", *work, "Second call, s"]
+    ours = ["Mean error", "Root mean square", "Within 2 stderr", "Status", "Batch, chains"]
+    ours += ["Median steps", "Median gradients"]
     theirs = ["Batch", "Best step", "Steps to 3%", *work, "Smallest steps: error at the last step"]
     layouts = {
         "answer": ("ours", race, _race),
@@ -126,14 +142,15 @@ def measure(name: str, lasting: Store, times: Store, arguments: argparse.Namespa
         )
     if "times" in arguments.parts:
         given = name, str(folder.absolute())
-        row["ours"] = times.once(
-            f"{name}-ours" + "-warm" * arguments.warm,
-            in_new_process,
-            parts.time_ours,
-            *given,
-            tiny,
-            arguments.warm,
-        )
+        keys = 2 if tiny else arguments.keys
+        ours = in_new_process, parts.time_ours, *given, tiny, keys
+        row["ours"] = times.once(f"{name}-ours-{keys}-keys", *ours)
+        traced = in_new_process, parts.time_traced, *given, tiny
+        row["traced_seconds"] = times.once(f"{name}-traced", *traced)
+        if arguments.prototype:
+            size = min(row["ours"]["runs"][0]["batch_size"], _PROTOTYPE_BATCH)
+            first, *later = in_new_process(parts.time_prototype, *given, arguments.prototype, size)
+            print(f"{name}: the prototype takes {first:.2f} s, then {statistics.median(later):.2f}")
         row["devinterp"] = times.once(
             f"{name}-devinterp",
             in_new_process,
@@ -151,7 +168,10 @@ def main(argv: Sequence[str]) -> None:
         "--parts", nargs="+", choices=PARTS, default=PARTS, help="only times is timed"
     )
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS)
-    parser.add_argument("--warm", action="store_true", help="also time a second call of ours")
+    parser.add_argument(
+        "--keys", type=positive, default=20, help="calls of ours, each with its own"
+    )
+    parser.add_argument("--prototype", help="also time the estimator in this Python file")
     parser.add_argument(
         "--data-dir", type=Path, default=Path("data"), help="holds cifar-10-batches-bin/"
     )
@@ -165,6 +185,6 @@ def main(argv: Sequence[str]) -> None:
     for name in arguments.problems or PROBLEMS:
         rows.append(measure(name, lasting, times, arguments))
         print(f"{name}: done", flush=True)
-    recorded = command("answer", arguments, "problems") + " --warm" * arguments.warm
+    recorded = command("answer", arguments, "problems") + f" --keys {arguments.keys}"
     times.origins += [origin for origin in lasting.origins if origin not in times.origins]
     finish(REPORTS[0], times, recorded, {"rows": rows}, arguments.publish)

@@ -116,7 +116,8 @@ def start_process(code):
 
 def test_sigterm_saves_the_last_block_and_ends_the_process(tmp_path):
     process = start_process(
-        "with problems.watching_chains(lambda x: x.clock.step == 60 and os.kill(os.getpid(), 15)):\n"
+        "def kill(x): x.clock.step == 60 and os.kill(os.getpid(), 15)\n"
+        "with problems.watching_chains(kill):\n"
         f"    problems.run_regression(checkpoint_dir={str(tmp_path)!r})"
     )
     assert process.wait(180) == -signal.SIGTERM and saved_steps(tmp_path) == [80]

@@ -77,7 +77,8 @@ def test_equilibrium_is_asked_of_millions_of_weights():
     """Ten weights are right at once, and nothing shows what the others would do further out."""
     options = {"loss_fn": first_ten, "sampler": sgld(5e-3, noise="auto"), "num_chains": 1}
     result = run_q(jnp.zeros(2**22 + 1), num_steps=30, burn_in=5, **options)
-    assert not result.ok and result.diagnostics.explored == pytest.approx(0.14, abs=0.01)
+    filled = np.mean(1 - np.exp(-5e-3 * np.arange(5, 30)))
+    assert not result.ok and result.diagnostics.explored == pytest.approx(filled, abs=0.005)
 
 
 def first_ten(w, constants):

@@ -57,7 +57,8 @@ def test_the_plain_call_chooses_alike_under_every_transformation(over_keys):
     assert found.gamma == direct[0].gamma and "LLCResult(llc=[" in repr(found)
     for name in ("localization", "relative", "regime"):
         np.testing.assert_array_equal(getattr(found, name), [getattr(x, name) for x in direct])
-    np.testing.assert_allclose(found.llc, [x.llc for x in direct], rtol=0.02)
+    # Rounding differs between the programs, and the chains amplify it.
+    assert (abs(found.llc - np.array([x.llc for x in direct])) < 3 * found.stderr).all()
     np.testing.assert_allclose(found.trace[..., :15], [x.trace[:, :15] for x in direct], atol=0.02)
 
 

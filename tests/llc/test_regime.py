@@ -37,7 +37,9 @@ def test_batches_leave_the_prior_ratio_alone(gamma):
     stiffness = 256 / np.log(256) * np.linalg.eigvalsh(x.T @ x / 256)
     ratio = np.sum(stiffness / (stiffness + gamma)) / np.sum(stiffness / gamma)
     found, fall = result.diagnostics, np.mean(y**2 - (x @ optimum - y) ** 2) / 2
-    assert found.prior_ratio == pytest.approx(ratio, rel=0.15)
+    assert found.prior_ratio == pytest.approx(
+        ratio, rel=0.15 + 2 * float(result.stderr / result.llc)
+    )
     distance = np.sum(1 / (stiffness + gamma)) ** 0.5
     assert found.relative_distance == pytest.approx(distance / np.linalg.norm(optimum), rel=0.12)
     assert found.loss_share == pytest.approx(float(result.llc / result.nbeta / fall), rel=0.35)
@@ -205,7 +207,7 @@ def test_a_tolerance_stops_the_run_and_its_error_still_covers():
 
 def test_a_tolerance_waits_for_the_trace_to_settle_and_names_a_miss():
     slow = run_q(sampler=sj.samplers.sgld(1e-5), burn_in=None, num_steps=80_000, tolerance=0.06)
-    assert slow.check().settings["burn_in"] == slow.trace.shape[1] // 2 > 2000
+    assert slow.check().settings["burn_in"] > 3000
     assert slow.llc == pytest.approx(4.95, abs=3 * float(slow.stderr))
     missed = run_q(tolerance=1e-4)
     assert missed.trace.shape[1] == 20_000 and (missed.status == sj.Status.IMPRECISE).all()

@@ -118,5 +118,5 @@ def test_observables_and_influences_count_steps_by_their_length():
     assert by_step > 1.05 * quadrature(lambda w: valley(w, 0), np.zeros(2), 60.0)
     draws = result.observables["square"]
     assert draws.mean() == pytest.approx(exact, rel=0.15)
-    assert -sj.influence(draws, draws) == pytest.approx(np.var(draws), rel=0.01)
+    assert -sj.influence(draws, draws) == pytest.approx(float(np.var(draws)), rel=0.01)
     assert sj.to_xarray(result).trace.mean() == pytest.approx(float(result.llc), rel=0.05)

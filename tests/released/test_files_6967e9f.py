@@ -58,7 +58,12 @@ def test_a_saved_calibration_gives_its_options():
 def test_a_tracker_carries_on_from_its_file(tmp_path):
     path = shutil.copy(FILES / "tracker.npz", tmp_path)
     before = sj.load(path)
-    tracker = sj.Tracker(first.key(), runs.MEASURES, path=path)
+
+    def llc(key, params, **setting):
+        options = {"nbeta": 100.0, "num_chains": 2, "num_steps": 40} | setting
+        return sj.estimate_llc(key, first.loss_fn, params, first.DATA, **options)
+
+    tracker = sj.Tracker(first.key(), runs.MEASURES | {"llc": llc}, path=path)
     tracker.update(30, first.PARAMS)
     after = sj.load(path)
     assert list(after) == [10, 20, 30] and tracker.curve("norm")[0].tolist() == [10, 20, 30]

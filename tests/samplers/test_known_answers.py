@@ -123,7 +123,7 @@ def test_diverged_chains_give_no_number():
 @unchecked
 def test_a_diverged_chain_is_left_out_of_the_mean():
     def cliff(w, c):
-        return quadratic(w, c) + jnp.where(w[0] > 0.4, jnp.nan, 0)
+        return quadratic(w, c) + jnp.where(w[0] > 0.38, jnp.nan, 0)
 
     result = run_q(loss_fn=cliff, observables={"w": identity})
     lost = np.asarray(result.status) == sj.Status.DIVERGED

@@ -108,18 +108,25 @@ def test_stored_arrays_keep_their_order(tmp_path):
 @pytest.mark.parametrize(
     ("budget", "raw_llc", "cells"),
     [
-        (10**6, 51.0, "| 2.0 | +2.0% | 23.2 | 11.6x |"),
-        (1000, 51.0, "| never in 4 (-45.1%) | over 2.2x |"),
-        (10**6, 48.0, "| -4.0% | 23.2 | ours missed |"),
+        (10**6, 51.0, "| 2.0, 0.5 | 3.0 | 23.2 | 11.6x, 46.3x |"),
+        (1000, 51.0, "| never in 4 (-45.1%) | over 2.2x, 8.9x |"),
+        (10**6, 48.0, "| 23.2 | ours missed |"),
         (10**6, np.nan, "| ours missed |"),
     ],
 )
 def test_the_table_claims_a_ratio_only_for_a_right_answer(budget, raw_llc, cells):
     # The well is within 3% after 4,970 steps, and the next reading is at 5,793.
-    ours = {"raw_llc": raw_llc, "stderr": 0.5, "status": "OK", "regime": "LOCAL", "seconds": 2.0}
-    ours |= {"warm_seconds": None, "gradients": 900, "batch_size": 32, "num_chains": 4, "steps": 99}
+    ours = {
+        "raw_llc": raw_llc,
+        "raw_stderr": 0.5,
+        "status": "OK",
+        "regime": "LOCAL",
+        "seconds": 2.0,
+    }
+    ours |= {"gradients": 900, "batch_size": 32, "num_chains": 4, "steps": 99}
     found = sweep.sweep(expected_trace, REFERENCE, 100, 1, budget)
-    row = {"title": "Well", "weights": 100, "n": 1000, "gamma": 100, "ours": ours}
+    row = {"title": "Well", "weights": 100, "n": 1000, "gamma": 100, "traced_seconds": 3.0}
+    row["ours"] = {"runs": [ours, ours | {"seconds": 0.5}]}
     row["reference"] = {"value": REFERENCE, "stderr": 0.0, "status": "OK", "source": "closed form"}
     row["sweep"] = found | {"batch_size": 64, "num_chains": 4}
     row["devinterp"] = {"step_seconds": 1e-3}

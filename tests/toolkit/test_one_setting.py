@@ -66,8 +66,8 @@ def test_a_grid_has_one_choice():
 
 
 def test_layers_share_one_choice_along_a_tracker(tmp_path):
-    def layers(key, model):
-        return sj.llc_by_layer(key, two_layers, *model, **OPTIONS)
+    def layers(key, model, **setting):
+        return sj.llc_by_layer(key, two_layers, *model, **OPTIONS | setting)
 
     tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
     metrics = tracker.update(1, scaled(SMALL))

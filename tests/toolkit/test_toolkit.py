@@ -144,7 +144,11 @@ def test_comparison_uses_the_shared_noise():
     change = sj.compare(first["ed"], last["ed"])
     assert change.differs and 0 < change.difference < first["ed"].stderr
     assert not sj.compare(first["llc"], first["llc"]).differs
-    assert not sj.compare(run_regression(key=jax.random.key(5)), first["llc"]).differs
+    long = {"num_steps": 4000, "sampler": None}
+    others = [run_regression(key=key, **long) for key in jax.random.split(KEY, 20)]
+    assert (
+        sum(sj.compare(*pair).differs for pair in zip(others[::2], others[1::2], strict=True)) <= 2
+    )
     assert sj.compare(
         first["llc"], run_regression(data=jax.tree.map(lambda x: x / 30, regression()[1]))
     ).differs

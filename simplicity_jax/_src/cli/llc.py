@@ -26,7 +26,7 @@ from simplicity_jax._src.study.jobs import Cell
 from simplicity_jax._src.study.table import cost_table, read_cell, results_table
 
 NOT_OK = 3  # the exit status; 1 and 2 are for errors
-_STEPS = 1000
+_STEPS = 1000  # of a run that cannot end by itself
 _COLUMNS = "{:>10} {:>9}  {:<15} {:<14} {}"
 
 
@@ -49,8 +49,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default="mode",
         help="measure from the mode (default), or from the given weights, as published",
     )
-    add("--steps", type=count, help=f"per chain (default: {_STEPS}, or as calibrated)")
-    add("--chains", type=count, default=4, help="default: 4; fewer can understate the error")
+    add("--steps", type=count, help="per chain (default: until the estimate is precise)")
+    add("--chains", type=count, help="default: by the size of the model")
     add("--batch-size", type=count, help="sequences per step")
     add("--step-size", type=float, help="run SGLD at this step, in place of the default sampler")
     add("--devices", type=count, help="spread the chains over this many (default: all)")
@@ -110,7 +110,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         "localization": relative(arguments.relative) if is_relative else arguments.localization,
         "baseline": arguments.baseline,
         "num_chains": arguments.chains,
-        "num_steps": arguments.steps or _STEPS,
+        "num_steps": arguments.steps
+        or (_STEPS if arguments.probes or arguments.step_size else None),
         "batch_size": arguments.batch_size,
         "sampler": None if arguments.step_size is None else sgld(arguments.step_size, noise="auto"),
         "devices": devices if len(devices) > 1 else None,

@@ -69,6 +69,7 @@ def reuse_older_runs(study: Study, arguments: argparse.Namespace) -> None:
 
     def digest(steps: list[Label], part: str, tokens: Any) -> str:
         options = {name: study.work.options[name] for name in _OLDER_OPTIONS}
+        options["num_steps"] = options["num_steps"] or 1000
         if not study.is_settled:
             del options["localization"]
         part = "" if part == WHOLE else part

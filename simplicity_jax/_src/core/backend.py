@@ -30,6 +30,7 @@ def compiler_options(device: Any, is_hasty: bool) -> dict[str, Any]:
         return {}
     # The older code generator takes half the time. Level 1 runs as fast as the higher ones.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    is_hasty |= jax.config.read("jax_disable_most_optimizations")
     return older | {"xla_backend_optimization_level": 0 if is_hasty else 1}
 
 

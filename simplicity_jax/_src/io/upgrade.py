@@ -161,6 +161,7 @@ class OlderRun(NamedTuple):
     reached: np.ndarray  # each chain's step
     kept_steps: range
     positions: Arrays
+    mode: Arrays | None
     log: Arrays  # by the fields of today's
     draws: Arrays  # by path
     drop: float | None  # from w* to the mode; None if the trace is measured from w*
@@ -201,11 +202,10 @@ def older_run(
             for name in names
             if (place := f"record[{log!r}][{name!r}]") in arrays
         }
-        units = {
-            name: x
-            for name in origin
-            if (x := arrays.get(f"target['units'][{name!r}]")) is not None
-        }
+        units, mode = (
+            {name: arrays[x] for name in origin if (x := f"target[{field!r}][{name!r}]") in arrays}
+            for field in ("units", "anchor")
+        )
         gamma, relative = arrays["target['localization']"], arrays["target['relative']"]
     else:
         moved, record = of_chains("chains{}.walkers.position"), of_chains("chains{}.record.")
@@ -216,14 +216,14 @@ def older_run(
         )
         if "virial" in looks:
             looks["explored"] = looks["virial"] / dimension
-        units, gamma, relative = {}, identity["localization"], identity.get("relative")
+        units, mode, gamma, relative = {}, {}, identity["localization"], identity.get("relative")
     positions = {
         name: moved.get(f"[{name!r}]", _blank((size, *w.shape), w)) for name, w in origin.items()
     }
     drop = float(arrays["survey.drop"]) if has_mode and identity["baseline"] == "mode" else None
     log = _log(trace, looks, reached, kept)
     setting = gamma, bool(relative), units or None
-    return OlderRun(reached, kept, positions, log, draws, drop, setting, not has_mode)
+    return OlderRun(reached, kept, positions, mode or None, log, draws, drop, setting, not has_mode)
 
 
 def _log(trace: np.ndarray, looks: Arrays, reached: np.ndarray, kept: range) -> Arrays:
@@ -286,11 +286,13 @@ def _blank(shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
 # The names of stored work
 
 
-def study_record(record: Record) -> Record:
-    """That of a study's cell or calibration, with the defaults that release 0.3.0 filled in."""
-    return record | {
-        name: record[name] or x for name, x in (("num_chains", 4), ("num_steps", 4000))
-    }
+def study_records(record: Record) -> list[Record]:
+    """That of a study's cell or calibration; and with the defaults that 0.3.0 filled in.
+
+    Those were 4,000 steps in Python, and 1,000 in the command.
+    """
+    older = record | {"num_chains": record["num_chains"] or 4}
+    return [record, *(older | {"num_steps": record["num_steps"] or x} for x in (4000, 1000))]
 
 
 def store_run(run: str, probes: PyTree) -> str:

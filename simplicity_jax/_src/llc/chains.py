@@ -22,6 +22,8 @@ from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.samplers.noise import byte_noise
 
+_HARDEST = 5.0  # kick, in thermal momenta
+
 
 class Chains(NamedTuple):
     """One group. Offsets from w* and forces are whitened, so that every mass is 1."""
@@ -163,7 +165,10 @@ def _baoab(
 ) -> tuple[Stacks, Stacks]:
     """The next offsets and momenta (Leimkuhler and Matthews, 2013)."""
     kick, retention = (chains.tuning.step + tuning.step) / 2, jnp.exp(-tuning.friction)
-    kicked = jax.tree.map(lambda p, f: p - kick * f, chains.momentum, force)
+    # One weight that meets a wall is too few to shorten the step, and would blow up.
+    kicked = jax.tree.map(
+        lambda p, f: p - (kick * f).clip(-_HARDEST, _HARDEST), chains.momentum, force
+    )
     thermal = [jnp.pad(z, [(1, 0)] + [(0, 0)] * 3) for z in byte_noise(key, [x[1:] for x in force])]
     momentum = jax.tree.map(
         lambda p, z: retention * p + jnp.sqrt(1 - retention**2) * z, kicked, thermal

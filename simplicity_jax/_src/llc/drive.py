@@ -73,7 +73,7 @@ class Ending(NamedTuple):
 class Run:
     def __init__(self, plan: Plan, target: Target, dimension: Scalar, sink: Sink | None) -> None:
         self.plan, self.target, self._dimension, self._sink = plan, target, dimension, sink
-        self._call = plan.layout.call
+        self._call, self._gamma = plan.layout.call, self._on_host(target.localization)
 
     def start(self, rows: Weights | None = None) -> Progress:
         """`rows` has the axes (group, row), or broadcasts to them. By default all are at w*."""
@@ -110,12 +110,10 @@ class Run:
 
         if plan.is_adaptive:
             moved = update_if(looks & controls.learns, refit, moved)
-        facts = {
-            "log": log,
-            "dimension": self._dimension,
-            "gamma": self._on_host(target.localization),
-        }
-        clock = update_if(looks, functools.partial(schedule.look, **facts), clock)
+        judge = None
+        if plan.is_adaptive or schedule.precision:
+            judge = functools.partial(schedule.judge, log, self._dimension, self._gamma)
+        clock = update_if(looks, functools.partial(schedule.look, judge=judge), clock)
         return progress._replace(chains=moved, clock=clock, log=log)
 
     def end(self, progress: Progress) -> Ending:

@@ -49,7 +49,7 @@ class Layout(NamedTuple):
         return self.placement.call(programs[kind], self, *args, mixes_tasks=True)
 
     def regrouped(self, groups: int, num_chains: int) -> "Layout":
-        """For chains that began on other devices. Groups that the lanes do not divide stay together."""
+        """For chains that began on other devices. Groups spread only if the lanes divide them."""
         placement = self.placement
         placement = Placement(placement.mesh) if groups % placement.num_lanes else placement
         return self._replace(placement=placement, groups=groups, chains=-(-num_chains // groups))

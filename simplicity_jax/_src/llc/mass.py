@@ -128,11 +128,15 @@ def _eigen(moment: Moment, samples: Scalar) -> tuple[Float[Array, "matrix side"]
     """Shrinks towards the present basis, so that few samples turn it only a little."""
     if moment.ndim == 2:
         return moment, None
-    side = moment.shape[-1]
-    shrinkage = side / (side + samples)
-    shrunk = jnp.where(jnp.eye(side, dtype=bool), moment, moment * (1 - shrinkage))
+    # Directions without a gradient, such as those that a mask freezes, need no samples.
+    diagonal = jnp.diagonal(moment, 0, 1, 2)
+    is_felt = diagonal > jnp.finfo(moment.dtype).eps ** 2 * diagonal.max(1, keepdims=True)
+    shrinkage = is_felt.sum(1, keepdims=True) / (is_felt.sum(1, keepdims=True) + samples)
+    shrunk = jnp.where(
+        jnp.eye(moment.shape[1], dtype=bool), moment, moment * (1 - shrinkage[..., None])
+    )
     # One at a time, since concurrent batched calls deadlock on two cores in jaxlib 0.10.2.
     values, vectors = jax.lax.map(
         functools.partial(jnp.linalg.eigh, symmetrize_input=False), shrunk
     )
-    return jnp.maximum(values, shrinkage * jnp.diagonal(moment, 0, 1, 2).min(1)[:, None]), vectors
+    return jnp.maximum(values, shrinkage * diagonal.min(1, keepdims=True)), vectors

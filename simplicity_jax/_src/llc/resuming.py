@@ -141,7 +141,7 @@ class Checkpointer:
             return np.concatenate([np.broadcast_to(anchor, chains[:, :1].shape), chains], 1)
 
         progress = run.start(
-            jax.tree.map(rows, anchor or run.target.objective.origin, older.positions)
+            jax.tree.map(rows, older.mode or anchor or run.target.objective.origin, older.positions)
         )
         for name, values in older.log.items():
             progress.log[Log._fields.index(name), :, : values.shape[1]] = values

@@ -1,12 +1,13 @@
 """When a run learns its mass, cools, records draws and stops.
 
 Burn-in is *warm* at first: long steps fill the slow directions, and the mass is refitted at each
-look at the log. Once the gap has stopped rising the run cools, and then samples until it is precise.
+look at the log. Once the gap has stopped rising the run cools, and samples until it is precise.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -86,46 +87,43 @@ class Schedule:
         number, rest = divmod(clock.step - self.burn_in, self.thin or 1)
         return (number >= 0) & (rest == 0), number
 
-    def look(self, clock: Clock, log: Rows, dimension: Scalar, gamma: Scalar) -> Clock:
+    def look(self, clock: Clock, judge: Callable[[Any, Clock], Clock] | None) -> Clock:
+        """Sets the next look, after `judge(start, clock)` has read the log from that step on."""
         xp, step = _namespace(clock), clock.step
-        is_warm = step <= clock.cool_at
         if self.settles:  # it may have ended early, so more is left out as the run grows
             clock = clock._replace(first_kept=clock.burn_in + (step - clock.burn_in) // 8)
-        start = xp.where(step <= clock.burn_in, step // 2, clock.first_kept)
-
-        def decide(clock: Clock) -> Clock:
-            found = read(log, start, step, clock.cool_at, dimension)
-            waits = found.is_unexplored & _may_fill(found, step, self.num_steps, dimension, gamma)
-            lowest = xp.minimum(clock.least_friction, _FRICTION_TIMES / step)
-            clock = clock._replace(least_friction=xp.where(waits, lowest, clock.least_friction))
-            if self.precision is None:
-                return clock
-            allowed = self.precision * scale_of(found.llc)
-            is_moving = waits | (abs(found.drift) > xp.maximum(2 * found.drift_stderr, allowed))
-            is_vague = found.stderr > _SETTLED_WITHIN * allowed
-            cools = (
-                self.settles
-                & is_warm
-                & ~is_vague
-                & (step >= _FEWEST_WARM)
-                & ~is_moving
-                & found.kept.all()
+        if judge:
+            is_warm = step <= clock.cool_at
+            is_ready = xp.where(
+                is_warm, step >= _FEWEST_WARM, step >= clock.first_kept + _FEWEST_KEPT
             )
-            is_due = is_moving | found.is_drifting | found.is_overheated | found.has_not_mixed
-            is_due |= found.stderr > allowed
-            stops = (step > clock.burn_in) & (step - start >= _FEWEST_KEPT) & ~is_due
-            return clock._replace(
-                cool_at=xp.where(cools, step, clock.cool_at),
-                burn_in=xp.where(cools, step + BLOCK * (step // 2 // BLOCK), clock.burn_in),
-                stop=xp.where(stops, step, clock.stop),
-            )
-
-        is_ready = xp.where(is_warm, step >= _FEWEST_WARM, step >= clock.burn_in + _FEWEST_KEPT)
-        clock = update_if(is_ready, decide, clock)
+            start = xp.where(is_warm, step // 2, clock.first_kept)
+            clock = update_if(is_ready, functools.partial(judge, start), clock)
         later = xp.minimum(step + BLOCK * (1 + step // (8 * BLOCK)), clock.stop)
         for boundary in (clock.burn_in, clock.cool_at):
             later = xp.where(step < boundary, xp.minimum(later, boundary), later)
         return clock._replace(next_look=later)
+
+    def judge(self, log: Rows, dimension: Scalar, gamma: Scalar, start: Any, clock: Clock) -> Clock:
+        """Lowers the friction, ends the warm phase, or ends the run."""
+        xp, step = _namespace(clock), clock.step
+        found = read(log, start, step, clock.cool_at, dimension)
+        waits = found.is_unexplored & _may_fill(found, step, self.num_steps, dimension, gamma)
+        lowest = xp.minimum(clock.least_friction, _FRICTION_TIMES / step)
+        clock = clock._replace(least_friction=xp.where(waits, lowest, clock.least_friction))
+        if self.precision is None:
+            return clock
+        allowed = self.precision * scale_of(found.llc)
+        is_moving = abs(found.drift) > xp.maximum(2 * found.drift_stderr, allowed)
+        is_settled = ~(waits | is_moving | found.has_not_mixed)
+        cools = is_settled & (found.stderr <= _SETTLED_WITHIN * allowed) & found.kept.all()
+        cools &= self.settles & (step <= clock.cool_at)
+        stops = is_settled & ~(found.is_drifting | found.is_overheated | (found.stderr > allowed))
+        return clock._replace(
+            cool_at=xp.where(cools, step, clock.cool_at),
+            burn_in=xp.where(cools, step + BLOCK * (step // 2 // BLOCK), clock.burn_in),
+            stop=xp.where(stops & (step > clock.burn_in), step, clock.stop),
+        )
 
 
 def _may_fill(found: Reading, step: Any, last: int, dimension: Scalar, gamma: Scalar) -> Any:

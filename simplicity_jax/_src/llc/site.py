@@ -100,9 +100,7 @@ class Site:
     ) -> tuple[Weights, Setting]:
         """For a fixed sampler, by a run of the default one."""
         steps = max(self.plan.schedule.num_steps // 2, 40)
-        # The estimate hardly depends on where the mode is put, but the observables' means do.
         schedule = Schedule(steps, steps // 2, None, DEFAULT_TOLERANCE, True)
-        schedule = Schedule(2 * steps, steps // 4) if self.plan.observables else schedule
         plan = self.plan.quick(schedule, ~self.plan.key)
         run = self.run(plan, setting)
         progress = run.play(run.start(), on_block)

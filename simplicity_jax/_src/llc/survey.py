@@ -81,7 +81,7 @@ class Survey:
         return self._xp.where(self._xp.isfinite(here).all(), fall, np.nan)
 
     def drop(self, mode: Weights, roughly: bool = False) -> Drop:
-        """On all the data if that costs no more than a run; and else on a sample, with its error."""
+        """On all the data if that costs no more than a run; else on a sample, with its error."""
         data, xp = self.objective.data, self._xp
 
         def visit(sums: Any, batches: Batch, shares: Any) -> Any:

@@ -80,7 +80,7 @@ def draw_batch(target: Target, group: Array, step: Any) -> Batch:
 def batches_at(
     target: Target, controls: Controls, group: Array, fed: Batch | None, i: Any
 ) -> tuple[Batch, Batch]:
-    """The batch of a block's step `i`, and an independent one. `fed` has those that the host read."""
+    """The batch of a block's step `i`, and an independent one. `fed` is from the host."""
     batches: Any = (
         draw_batch(target, group, controls.step + j)
         if fed is None

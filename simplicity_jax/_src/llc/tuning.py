@@ -1,7 +1,7 @@
 """The default sampler's one controller: the longest step whose heat is allowed.
 
-A force with noise of variance N adds the energy h^2 N / (4 friction), its *heat*. The force's second
-difference measures N, and so counts a curvature that the step cannot follow as noise too.
+A force with noise of variance N adds the energy h^2 N / (4 friction), its *heat*. The force's
+second difference measures N, and so counts a curvature that the step cannot follow as noise.
 """
 
 from typing import Any, NamedTuple
@@ -65,8 +65,8 @@ def retune(old: Tuning, seen: Signs, target: Target, controls: Controls) -> Tuni
     # Where the curvature limits the step, the heat goes as h^6.
     room = (allowed / (now + 1e-30)).min() * old.friction / old.step**2
     growth = jnp.where(old.age > 0, jnp.clip(room ** (1 / 6), _LEAST_GROWTH, 2), 1)
-    # The mass is the mean curvature, and a chain often meets twice that.
-    ceiling = (sampler.step_size / 2) ** 0.5
+    # The mass is the mean curvature, and a chain often meets three times that.
+    ceiling = (sampler.step_size / 3) ** 0.5
     longest = jnp.minimum(jnp.where(seen.is_sound, growth, 1 / 4) * old.step, ceiling)
     # Critical damping of a typical direction, whose frequency is one over its spread.
     spread = jnp.maximum(seen.spread, 1)
@@ -75,7 +75,7 @@ def retune(old: Tuning, seen: Signs, target: Target, controls: Controls) -> Tuni
 
     # The heat comes and goes as slowly as the gap itself.
     inflow = old.step**2 * seen.batch_noise / (4 * old.friction)
-    heat = old.heat + (inflow - old.heat) / (1 + old.memory / 2)
+    heat = jnp.minimum(old.heat + (inflow - old.heat) / (1 + old.memory / 2), old.level)
     rate = jnp.maximum(_SMOOTHING, 2 / (2 + old.age))
     level = old.level + jnp.minimum(rate, 0.1) * (seen.gap - jnp.maximum(heat, 0) - old.level)
     level = jnp.clip(level, 0, target.objective.model.dimension / 2)

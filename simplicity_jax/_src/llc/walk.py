@@ -55,7 +55,7 @@ def walk(
 ) -> tuple[Any, ...]:
     """The weakest decade that `test(gamma, relative)` passes, whether it is relative, and the cost.
 
-    `test` gives a verdict and its cost. With `tries_plain`, a plain gamma of 1 is kept if it passes.
+    `test` gives a verdict and its cost. If it `tries_plain`, a plain gamma of 1 comes first.
     """
 
     def step(carry: Any) -> Any:

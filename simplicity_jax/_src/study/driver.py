@@ -133,7 +133,7 @@ class Study:
             return
         search = self._search()
         problems = {name for x in self.subjects.values() for name in x.problems.values()}
-        records = search.notes["identity"], upgrade.study_record(search.notes["identity"])
+        records = upgrade.study_records(search.notes["identity"])
         stored = (self.store.calibration(folder.digest_of(x), problems) for x in records)
         found = next(filter(None, stored), None)
         if found is None and may_search:
@@ -160,7 +160,8 @@ class Study:
 
     def stem(self, cell: Cell) -> pathlib.Path:
         record = self._record(cell)
-        for older in (self.older_digest(cell), folder.digest_of(upgrade.study_record(record))):
+        digests = map(folder.digest_of, upgrade.study_records(record))
+        for older in (self.older_digest(cell), *digests):
             if older and self.store.holds(older):
                 return self.store.stem(older)
         labels = cell.step, cell.data, *([] if cell.part == WHOLE else [cell.part])

@@ -14,6 +14,7 @@ from simplicity_jax._src.llc.judging.status import Status, gravest
 # An option and its new value, as the reader would write them. None is its default.
 Spelling = Callable[[str, Any], str]
 _MOST_STEPS = 16  # times as many; past that, another change is the better advice
+_FEW_STEPS = 2**15  # or up to so many, however short the run was
 
 
 def as_argument(name: str, value: Any) -> str:
@@ -82,7 +83,8 @@ def remedy(result: Any) -> tuple[str, Any] | None:
         # The estimate rises as gamma falls, and the loss holds no direction until it nears 1/2.
         factor = min(0.1, 2 * result.llc) if result.llc > 0 else 0.1
         return _localization(result, factor) if result.regime else None
-    if (factor := _more_steps(result)) <= _MOST_STEPS or status == Status.IMPRECISE:
+    most = max(_MOST_STEPS, _FEW_STEPS / result.kept_steps.stop)
+    if (factor := _more_steps(result)) <= most or status == Status.IMPRECISE:
         return "num_steps", result.kept_steps.stop * 2 ** math.ceil(math.log2(min(factor, 2**10)))
     return _localization(result, factor) if is_default else ("sampler", None)
 

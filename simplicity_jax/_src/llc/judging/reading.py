@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 
     @property
     def mode_stderr(self) -> Scalar:
-        """Of nbeta L at the cold row's mean. U is level there, so it is that of the localization."""
+        """Of nbeta L at the cold row's mean. U is level there, so it is the localization's."""
         return self.llc.__array_namespace__().nan_to_num(self.error(self.log.mode_pull))
 
     @property

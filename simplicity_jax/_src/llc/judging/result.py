@@ -122,7 +122,7 @@ class LLCResult(struct.PyTreeNode):
 
     @property
     def draw_steps(self) -> Int[np.ndarray, "chain draw"]:
-        """The step of each draw. One that covers much time can repeat, and a short one be left out."""
+        """The step of each draw. A long step can repeat, and a short one be left out."""
         steps = np.array(self.kept_steps[:: self.settings["thin"]])
         with np.errstate(invalid="ignore"):
             return steps[resample(np.asarray(self.step_weights)[:, steps])]

@@ -82,7 +82,7 @@ def effective_sample_size(draws: Draws, weights: Any) -> Scalar:
 
 
 def resample(weights: Draws) -> Int[Array, "chain draw"]:
-    """Which draws fall at even intervals of time, so that they count alike. Equal weights keep all."""
+    """The draws at even intervals of time, which count alike. Equal weights keep them all."""
     xp, count = _namespace(weights), weights.shape[1]
     ends = xp.cumsum(weights, 1) / weights.sum(1, keepdims=True)
     found = xp.stack([xp.searchsorted(x, (np.arange(count) + 0.5) / count) for x in ends])
