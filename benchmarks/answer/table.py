@@ -133,7 +133,8 @@ def measure(name: str, lasting: Store, times: Store, arguments: argparse.Namespa
         for seed in problem.reference_seeds
     ]
     reference = references.pooled(runs)
-    row = {"title": problem.title, "weights": sum(w.size for w in arrays.weights), "n": arrays.n}
+    row: Results = {"title": problem.title, "weights": sum(w.size for w in arrays.weights)}
+    row["n"] = arrays.n
     row |= {"gamma": problem.gamma, "nbeta": arrays.nbeta, "reference": reference}
     if {"sweeps", "times"} & set(arguments.parts):
         budget = _TINY_SWEEP if tiny else problem.sweep_steps

@@ -24,8 +24,7 @@ def estimate_all(
     """The setting, and a record for each model. Its "llc" is None unless the estimate is ok."""
     if not models:
         raise StudyError("Every model diverged in training. Lower the learning rates.")
-    ceiling = study.scale.chain_steps
-    options: Any = {"num_steps": ceiling, "burn_in": ceiling // 5, "tolerance": TOLERANCE}
+    options: Any = {"num_steps": study.scale.chain_steps, "tolerance": TOLERANCE}
     options["path"] = study.folder / f"{name}-llcs"
     with warnings.catch_warnings(action="ignore"):  # the statuses and the regimes are kept
         found = sj.study(jax.random.key(1), loss_fn, dict(models), data, **options)

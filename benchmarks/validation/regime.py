@@ -64,11 +64,11 @@ def calibrated(network: Trained, key: Any) -> Row:
     # Where gamma dominates, the quadratic value is the Hessian's trace in these units.
     dominant: Any = {"localization": sj.relative(1e6 * found.gamma), "nbeta": found.nbeta}
     trace = sj.quadratic_llc(key, *problem, num_steps=2, num_probes=64, **dominant).llc
-    ordinary = result.gradient_evaluations.sum() * 4000 / found.num_steps
+    ordinary = result.gradient_evaluations.sum()
     return described(result) | {
         "gamma": found.gamma,
         "range": found.local_range,
-        "num_steps": found.num_steps,
+        "num_steps": result.trace.shape[1],
         "cost": float(found.trials["gradient_evaluations"].sum() / ordinary),
         "trace_formula": 1e6 * float(trace),
     }

@@ -188,8 +188,8 @@ def older_run(
             first += group["count"]
         return found
 
-    reached = np.int32([group["step"] for group in groups for _ in range(group["count"])])
-    reached = np.pad(reached, (0, size - len(reached)))
+    steps = [group["step"] for group in groups for _ in range(group["count"])]
+    reached = np.pad(np.array(steps, np.int32), (0, size - len(steps)))
     is_over = len(groups) and reached.min() and all(group["finished"] for group in groups)
     stop = int(reached.max()) if is_over else identity["num_steps"]
     kept = range(identity["burn_in"] if identity["burn_in"] < stop else stop // 2, stop)

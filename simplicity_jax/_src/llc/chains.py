@@ -56,7 +56,9 @@ def start(
     return Chains(
         group,
         offset,
-        *[zeros] * 3,
+        momentum=zeros,
+        force=zeros,
+        change=zeros,
         mode=[x[0] for x in offset],
         masses=masses,
         tuning=first_tuning(zero),
@@ -83,12 +85,8 @@ def _advance(
     key: PRNGKeyArray,
     step: Array,
 ) -> tuple[Chains, Log]:
-    objective, gamma, masses, old = (
-        target.objective,
-        target.localization,
-        chains.masses,
-        chains.tuning,
-    )
+    objective, gamma = target.objective, target.localization
+    masses, old = chains.masses, chains.tuning
     offsets = _in_weights(layout, target, masses, chains.offset)
     points = _add(layout, target, offsets)
     losses, slopes = layout.each_row(lambda w: objective.gradient(w, batches[0]), points)
@@ -106,11 +104,11 @@ def _advance(
 
     offset, momentum = _baoab(key, chains, force, tuning)
     # A row that has blown up starts again from w*.
-    rows = jax.tree.map(
+    offset, momentum, force, change = jax.tree.map(
         lambda x: jnp.where(is_sane[:, None, None, None], x, 0), (offset, momentum, force, change)
     )
     rate = 2 / (old.age + 2)  # so that the mean forgets its first steps
-    mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, rows[0])
+    mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, offset)
 
     def learn() -> tuple[Any, ...]:
         sizes = objective.sums(jax.tree.map(abs, slopes))
@@ -119,7 +117,7 @@ def _advance(
         return list(map(mass.learn, masses, seen)), finite, chains.felt | (sizes != 0)
 
     known = masses, chains.finite_gradient, chains.felt
-    masses, *flags = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
+    masses, finite, felt = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
     virial = _by_row(lambda d, g: _gap(d) * _gap(g + gamma * d), offsets, gradients)
     squares = _by_row(jnp.square, offsets)
     log = Log(
@@ -135,7 +133,8 @@ def _advance(
         descent=0.0,
     )
     restarts = chains.restarts + ~is_sane[1:]
-    return Chains(chains.group, *rows, mode, masses, tuning, restarts, *flags), log
+    rows = offset, momentum, force, change
+    return Chains(chains.group, *rows, mode, masses, tuning, restarts, finite, felt), log
 
 
 def _read_signs(
@@ -236,5 +235,5 @@ def _gap(rows: Array) -> Array:
     return rows[1:] - rows[0]
 
 
-def _by_row(fn: Any, *stacks: Stacks) -> Float[Array, " row"]:
+def _by_row(fn: Any, *stacks: list[Any]) -> Float[Array, " row"]:
     return sum(fn(*each).sum((1, 2, 3)) for each in zip(*stacks, strict=True))  # type: ignore[return-value]

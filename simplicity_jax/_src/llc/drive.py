@@ -129,7 +129,7 @@ class Run:
         if self.plan.traced:
             return jax.lax.dynamic_update_slice_in_dim(progress.log, rows, step, 2)
         is_new = step + np.arange(rows.shape[2]) >= progress.inherited[:, None]
-        np.copyto(progress.log[..., step : step + rows.shape[2]], rows, where=is_new)
+        np.copyto(np.asarray(progress.log)[..., step : step + rows.shape[2]], rows, where=is_new)
         return progress.log
 
     def _record(self, progress: Progress) -> Progress:

@@ -5,6 +5,7 @@ same batch. This module has the functions of `chains.py`, and a run uses one or 
 """
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,8 +59,10 @@ class View:
         objective, (position, answer) = target.objective, here
         self.target, self.batches, (self.mode, self.at_mode) = target, batches, anchor
         self.step, self.nbeta, self.localization = step, target.nbeta, target.localization
-        self.burn_in, self.num_steps = target.lengths or (controls.burn_in, controls.num_steps)
-        self.origin, self.parts = objective.origin, {PACKED: objective.packing.sizes}
+        lengths: Any = target.lengths or (controls.burn_in, controls.num_steps)
+        self.burn_in, self.num_steps = lengths
+        self.parts: Mapping[str, Sequence[int]] = {PACKED: objective.packing.sizes}
+        self.origin = objective.origin
         self.dimension, self.resolution = objective.model.dimension, objective.resolution
         self.excess, self.loss_gradient = self.paired(position, answer, self.at_mode)
         self.gradient = self.with_prior(position, self.loss_gradient)
@@ -176,9 +179,8 @@ def _advance(
 
     def feel() -> tuple[Array, Array]:
         sizes = objective.sums(jax.tree.map(lambda g: abs(g).sum(0), hot[1][1]))
-        return chains.finite_gradient & (jnp.isfinite(sizes) | (step > 0)), chains.felt | (
-            sizes != 0
-        )
+        finite = chains.finite_gradient & (jnp.isfinite(sizes) | (step > 0))
+        return finite, chains.felt | (sizes != 0)
 
     flags = jax.lax.cond(adapts | inspects, feel, lambda: (chains.finite_gradient, chains.felt))
     return Chains(chains.group, rows, states, *flags), log

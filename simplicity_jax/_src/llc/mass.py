@@ -32,7 +32,7 @@ class Mass(NamedTuple):
     scale: Float[Array, "matrix left right"]  # M^(-1/2), which is diagonal in the bases
     bases: tuple[Basis, Basis]
     moments: tuple[Moment, Moment]  # sums of the gradients' squares, in the bases
-    count: Scalar  # of the gradients in those sums
+    seen: Scalar  # how many gradients are in those sums
 
 
 def new_mass(stack: Stack, lightest: Scalar) -> Mass:
@@ -71,7 +71,7 @@ def learn(mass: Mass, gradients: Rows) -> Mass:
         moment + jnp.einsum(product, gradients, gradients)
         for moment, product in zip(mass.moments, (left, right), strict=True)
     )
-    return mass._replace(moments=moments, count=mass.count + len(gradients))
+    return mass._replace(moments=moments, seen=mass.seen + len(gradients))
 
 
 def refit(
@@ -101,7 +101,7 @@ def spread(whitened: Rows) -> Float[Array, " matrix"]:
 
 def _fit(mass: Mass, whitened: Rows, lightest: Scalar) -> tuple[Mass, Rows]:
     """With the offsets in its bases."""
-    sides, count = mass.scale.shape[1:], jnp.maximum(mass.count, 1)
+    sides, count = mass.scale.shape[1:], jnp.maximum(mass.seen, 1)
     left, left_turn = _eigen(mass.moments[0], count * sides[1])
     right, right_turn = _eigen(mass.moments[1], count * sides[0])
     shares = right / (right.sum(1, keepdims=True) + 1e-30)

@@ -40,7 +40,7 @@ class Matrices:
         return [join(names, shape) for names, shape, _ in self.stacks]
 
     def unstack(self, stacks: Stacks) -> Weights:
-        forms, weights = {name: form for name, *form in self.shapes}, {}
+        forms, weights = {name: (shape, dtype) for name, shape, dtype in self.shapes}, {}
         for (names, shape, _), stack in zip(self.stacks, stacks, strict=True):
             stack = stack.ravel() if math.prod(shape[:2]) == 1 else stack
             lengths = [math.prod(forms[name][0]) // math.prod(stack.shape[1:]) for name in names]
@@ -49,7 +49,7 @@ class Matrices:
         return weights
 
 
-def as_matrices(weights: Weights) -> Matrices:
+def as_matrices(weights: dict[str, Any]) -> Matrices:
     shapes = tuple((name, w.shape, w.dtype) for name, w in sorted(weights.items()))
     size = sum(w.size for w in weights.values())
     if size <= _JOINED_UP_TO:

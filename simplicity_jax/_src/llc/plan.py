@@ -147,10 +147,13 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     check_size(20, num_chains=(num_chains := check_count("num_chains", num_chains)))
     check_size(30, num_steps=schedule.num_steps, num_chains=num_chains)
     is_preferred = baseline == "mode" or sampler.prefers_control_variates
+    is_corrected = is_preferred if asked is None else asked
+    key, batch_key = derive_keys(key)
     return Plan(
         weigh(objective, feed, batch),
         feed,
-        *derive_keys(key),
+        key,
+        batch_key,
         sampler,
         watched,
         schedule,
@@ -162,8 +165,7 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
         gamma,
         relative,
         baseline,
-        bool(is_preferred if asked is None else asked)
-        and not (is_adaptive or objective.data.whole),
+        bool(is_corrected) and not (is_adaptive or objective.data.whole),
         options["tolerance"] and float(options["tolerance"]),
         traced,
     )
@@ -184,7 +186,7 @@ def read_nbeta(nbeta: Any, n: int) -> Any:
 def _as_matrices(objective: Objective) -> Matrices:
     packing, names = objective.packing, objective.model.array_names
     small = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
-    arrays = {name: w for name, w in objective.origin.items() if name in names}
+    arrays: dict[str, Any] = {name: w for name, w in objective.origin.items() if name in names}
     return as_matrices(arrays | dict(zip(packing.names, small, strict=True)))
 
 
@@ -218,11 +220,9 @@ def _default_batch(n: int, work: float, values: float, matrices: Matrices) -> in
     rest = _CHEAP + sum(map(mass.products, matrices.stacks))
     wanted = max(_FEWEST_EXAMPLES, n / math.log(n + 1) / _NBETA_PER_EXAMPLE, rest / max(work, 1))
     affordable = max(_MOST_VALUES / max(values, 1), 1)
-    return (
-        n
-        if n <= min(2 * wanted + 16 * _CHEAP / max(work, 1), affordable)
-        else 2 ** int(math.log2(min(wanted, affordable)))
-    )
+    if n <= min(2 * wanted + 16 * _CHEAP / max(work, 1), affordable):
+        return n
+    return 1 << int(math.log2(min(wanted, affordable)))
 
 
 def _is_cheap(cost: Cost) -> bool:

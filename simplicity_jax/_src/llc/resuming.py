@@ -91,8 +91,9 @@ class Checkpointer:
         reached = self._header.get("reached", [])
         if self._header and upgrade.is_older(self._header):
             watched = list(_named(_outline_of_observables(plan), "")) * (not sink)
-            weights = plan.objective.origin, float(plan.objective.model.dimension)
-            self._older = upgrade.older_run(self._header, self.arrays, *weights, watched)
+            origin: Any = plan.objective.origin
+            dimension = float(plan.objective.model.dimension)
+            self._older = upgrade.older_run(self._header, self.arrays, origin, dimension, watched)
             reached = self._older.reached.tolist()
         if sink and not sink.open(plan.schedule, plan.num_chains, self._name, reached):
             self.arrays, self._older, self._header = None, None, {}
@@ -107,9 +108,10 @@ class Checkpointer:
             return None
         watched = _outline_of_observables(plan)
         draws = {} if sink else _with_draws(plan, watched)
-        progress = Progress(None, Clock(*[0] * len(Clock._fields)), 0, draws, 0)
-        facts = Facts(*[0] * len(Facts._fields))  # type: ignore[arg-type]
-        facts = facts._replace(tuned=dict.fromkeys(self._header["tuned"], 0), at_baseline=watched)
+        blank: Any = 0
+        progress = Progress(None, Clock(*[blank] * len(Clock._fields)), blank, draws, blank)
+        tuned = dict.fromkeys(self._header["tuned"], blank)
+        facts = Facts(*[blank] * len(Facts._fields))._replace(tuned=tuned, at_baseline=watched)
         return self._read(progress, "progress"), self._read(facts, "facts")
 
     def setting(self, site: Site) -> Setting | None:
@@ -221,7 +223,11 @@ class Checkpointer:
             if not isinstance(like, jax.Array):
                 return np.array(x)[()]
             placed = jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
-            return jax.random.wrap_key_data(placed, dtype=like.dtype) if is_key(like) else placed
+            return (
+                jax.random.wrap_key_data(placed, impl=jax.random.key_impl(like))
+                if is_key(like)
+                else placed
+            )
 
         return jax.tree.map_with_path(
             lambda path, x: read(prefix + jax.tree_util.keystr(path), x), outline

@@ -36,7 +36,7 @@ class Clock(NamedTuple):
     first_kept: Any
     stop: Any
     next_look: Any
-    least_friction: Any
+    least_friction: Any = np.float32(_FRICTION)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +54,15 @@ class Schedule:
     def start(self) -> Clock:
         cool_at = 2 * self.burn_in // 3
         steps = 0, cool_at, self.burn_in, self.burn_in, self.num_steps, min(BLOCK, cool_at) or BLOCK
-        return Clock(*map(np.int32, steps), np.float32(_FRICTION))
+        return Clock(*map(np.int32, steps))
 
     def taking_over(self, reached: int, kept: range, tunes: bool) -> Clock:
         """For stored chains without a sampler's state. One that `tunes` does so off the record."""
         step = max(reached - _RETUNING if tunes else min(reached, kept.stop - 2 * BLOCK), 0)
         cool_at = max(self.start().cool_at, step + 2 * _RETUNING // 3)
         steps = step, cool_at, max(kept.start, reached), kept.start, kept.stop, step + BLOCK
-        return (
-            self.start()
-            if not step and kept.stop == self.num_steps
-            else Clock(*map(np.int32, steps), np.float32(_FRICTION))
-        )
+        is_fresh = not step and kept.stop == self.num_steps
+        return self.start() if is_fresh else Clock(*map(np.int32, steps))
 
     def controls(self, clock: Clock, longest: int) -> Controls:
         """For the next block, which ends at the next look or draw."""
@@ -76,7 +73,10 @@ class Schedule:
             end = xp.minimum(end, xp.where(step < self.burn_in, self.burn_in, late))
         left = (clock.burn_in - end) / xp.maximum(clock.burn_in - clock.cool_at, 1)
         return Controls(
-            *(xp.asarray(x, np.int32) for x in (step, end - step, clock.burn_in, self.num_steps)),
+            step=xp.asarray(step, np.int32),
+            count=xp.asarray(end - step, np.int32),
+            burn_in=xp.asarray(clock.burn_in, np.int32),
+            num_steps=xp.asarray(self.num_steps, np.int32),
             learns=step < clock.cool_at,
             warmth=xp.clip(left, 0, 1).astype(np.float32),
             least_friction=xp.asarray(clock.least_friction, np.float32),
@@ -132,9 +132,8 @@ def _may_fill(found: Reading, step: Any, last: int, dimension: Scalar, gamma: Sc
     Flat directions are the slowest, and the squared distance says what share of them is filled.
     """
     filled = gamma * found.mean(found.log.distance**2) / dimension
-    return ((last / step * filled > 1 - found.explored) | (gamma == 0)) & ~(
-        found.steps_to_cross > 2 * last
-    )
+    will_fill = (last / step * filled > 1 - found.explored) | (gamma == 0)
+    return will_fill & ~(found.steps_to_cross > 2 * last)
 
 
 def _namespace(clock: Clock) -> Any:

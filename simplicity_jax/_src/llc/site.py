@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Site:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.xp = plan, jnp if plan.traced else np
         self.dtype = jnp.result_type(*plan.objective.origin.values())
-        self._ones = np.ones(len(plan.objective.moving), self.dtype)
+        self._ones = cast(Sizes, np.ones(len(plan.objective.moving), self.dtype))
         self.survey = Survey(plan, self.objective_in(self._ones))
         self.fall = self.survey.fall()
         if not plan.traced and np.isnan(self.fall):
@@ -52,16 +52,10 @@ class Site:
             return self._own_sizes if are_needed else self._ones
         return update_if(are_needed, lambda _: self.survey.own_sizes(self.fall), self._ones)  # type: ignore[no-any-return]
 
-    def sizes_of(self, units: Weights) -> Sizes:
+    def sizes_of(self, units: dict[str, Any]) -> Sizes:
         objective = self.plan.objective
-        return np.asarray(
-            objective.means(
-                {
-                    name: np.broadcast_to(units[name], w.shape)
-                    for name, w in objective.origin.items()
-                }
-            )
-        )
+        units = jax.tree.map(lambda x, w: jnp.broadcast_to(x, w.shape), units, objective.origin)
+        return jax.device_get(objective.means(units))  # type: ignore[no-any-return]
 
     def setting(self, gamma: Any, relative: Any, sizes: Sizes) -> Setting:
         xp = self.xp
@@ -117,6 +111,7 @@ class Site:
         finite_gradient, felt, tuned = small if plan.traced else jax.device_get(small)
         moved = survey.moving & (setting.sizes > 0)
         loss, loss_stderr, drop, drop_stderr = survey.drop(ending.mode, roughly)
+        prior_rise = survey.prior_rise(ending.mode, setting.gamma, extent.dimension / nbeta)
         scale_free, forceless = self.survey.examine(moved & ~felt)
         at_baseline = run.observe(
             ending.mode if plan.baseline == "mode" else survey.objective.origin
@@ -132,11 +127,10 @@ class Site:
             loss_stderr=loss_stderr,
             drop=nbeta * drop,
             drop_stderr=xp.hypot(nbeta * drop_stderr, setting.mode_stderr),
-            prior_rise=nbeta
-            * survey.prior_rise(ending.mode, setting.gamma, extent.dimension / nbeta),
+            prior_rise=nbeta * prior_rise,
             rounding=0 * loss if roughly else nbeta * survey.rounding(ending.cold, ending.hot),
             scale_free=scale_free,
-            exact_pass=np.bool_(survey.is_exact),
+            exact_pass=xp.asarray(survey.is_exact),
             moved=moved,
             finite_gradient=finite_gradient,
             forceless=forceless,

@@ -24,9 +24,8 @@ from simplicity_jax._src.samplers.noise import draw_noise
 _WIDTH = 16  # batches in one call
 _EXAMPLES_FOR_FALL = 1024
 _CHEAP_PASS = 2**32  # operations
-_MATTERS_FROM = (
-    1e-3  # the share of |L(0) - L(w*)| by which noise of an array's size raises the loss
-)
+# The share of |L(0) - L(w*)| by which noise of an array's size raises the loss.
+_MATTERS_FROM = 1e-3
 _TRIES, _GROWTH = 4, 100  # of that size: from 1e-4 of a typical weight to 100 of them
 _FEWEST_PAIRS, _MOST_PAIRS, _WANTED_ERROR = 4, 64, 0.05
 
@@ -124,7 +123,7 @@ class Survey:
             return sums + xp.stack([1 + 0 * gamma, rise, rise**2])
 
         def goes_on(sums: Any) -> Any:
-            count, mean, square = sums[0], *(sums[1:] / xp.maximum(sums[0], 1))
+            count, (mean, square) = sums[0], sums[1:] / xp.maximum(sums[0], 1)
             error = xp.sqrt(abs(square - mean**2) / xp.maximum(count - 1, 1))
             is_open = (error > _WANTED_ERROR * mean) & (mean - 2 * error < enough)
             return (count < _FEWEST_PAIRS) | (is_open & (count < _MOST_PAIRS))
@@ -168,18 +167,16 @@ class Survey:
                 return self._compare(self.objective.origin, move)[1, 0]
 
             losses = self._each(losses_at, np.array([-0.7, -0.1, 0.5, 1.1]))
-            steps, rounding = (
-                xp.diff(losses.mean(1)),
-                8 * self.objective.resolution * abs(losses).mean(1).sum(),
-            )
+            steps = xp.diff(losses.mean(1))
+            rounding = 8 * self.objective.resolution * abs(losses).mean(1).sum()
             is_quadratic = abs(xp.diff(steps, 2)[0]) <= 1e-3 * abs(steps).sum() + rounding
             changes = abs(losses[3] - losses[0]).mean() > rounding / 2
             return array, carry[1] & is_quadratic, carry[2] | (is_this & silent & changes)
 
         start = -1, np.True_, np.zeros(len(places), bool)
-        return repeat_while(lambda x: due(x).any(), examine_next, start, (self.objective, silent))[
-            1:
-        ]  # type: ignore[no-any-return]
+        given = self.objective, silent
+        _, is_quadratic, changes = repeat_while(lambda x: due(x).any(), examine_next, start, given)
+        return is_quadratic, changes
 
     def own_sizes(self, fall: Scalar) -> Sizes:
         """What a relative localization is measured in: each array's root mean square.
@@ -195,11 +192,8 @@ class Survey:
 
         def try_next(carry: Any) -> Any:
             _, tries, growth, sizes = carry
-            tried = (
-                (places == (array := due(carry).argmax()))
-                * growth
-                * xp.maximum(own, 1e-4 * typical)
-            )
+            array = due(carry).argmax()
+            tried = (places == array) * growth * xp.maximum(own, 1e-4 * typical)
             rise = abs(self._curve(self.objective.origin, Move(sizes=tried)))
             factor = xp.sqrt(_MATTERS_FROM * abs(fall) * shares[array] / rise)
             is_over = (factor < 3) | xp.isnan(factor) | (tries == _TRIES)
@@ -257,7 +251,8 @@ class Survey:
         if self._plan.traced:
             return jax.lax.map(fn, rows)  # type: ignore[no-any-return]
         leaves, tree = jax.tree.flatten(rows)
-        return np.stack([fn(tree.unflatten(row)) for row in zip(*leaves, strict=True)])  # type: ignore[return-value]
+        found = [fn(jax.tree.unflatten(tree, row)) for row in zip(*leaves, strict=True)]
+        return np.stack(found)  # type: ignore[return-value]
 
     def _on_host(self, tree: Any) -> Any:
         return tree if self._plan.traced else jax.device_get(tree)

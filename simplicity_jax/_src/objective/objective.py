@@ -61,7 +61,7 @@ class Objective(struct.PyTreeNode):
     fn: jax.tree_util.Partial
     model: Model  # its weights and masks are packed
     data: Data
-    moving: Bool[ArrayLike, " array"]  # in the order of `model.array_names`
+    moving: Bool[Array | np.ndarray, " array"]  # in the order of `model.array_names`
     packing: Packing = struct.field(pytree_node=False)
     arithmetic: Arithmetic = struct.field(pytree_node=False)
     frozen: tuple[str, ...] = struct.field(pytree_node=False)  # the weights in `model.fixed`

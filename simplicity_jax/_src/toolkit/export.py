@@ -118,7 +118,7 @@ def _of_result(result: Result) -> "xarray.Dataset":
         "step": ("draw", steps),
         "status": ("chain", result.status),
     }
-    trace = np.take_along_axis(result.trace, result.draw_steps, 1)
+    trace = np.take_along_axis(np.asarray(result.trace), np.asarray(result.draw_steps), 1)
     draws: dict[str, Any] = {"trace": (("chain", "draw"), trace)}
     leaves, anchors = named_leaves(result.observables), named_leaves(result.at_baseline)
     for path, leaf in leaves.items():

@@ -192,7 +192,8 @@ class _Search:
 
 
 def _row(model: int, gamma: float, result: LLCResult) -> Row:
-    row = {name: np.asarray(getattr(result, name)) for name in ("nbeta", "llc", "stderr", "regime")}
+    named = "nbeta", "llc", "stderr", "regime"
+    row: Row = {name: np.asarray(getattr(result, name)) for name in named}
     row |= {name: np.asarray(getattr(result.diagnostics, name)) for name in _EVIDENCE}
     row |= {"model": model, "gamma": gamma, "num_steps": result.settings["num_steps"]}
     spent = np.sum(np.asarray(result.gradient_evaluations))
