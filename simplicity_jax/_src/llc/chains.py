@@ -97,6 +97,7 @@ def _advance(
         m.scale * (g + gamma * m.scale * x)
         for m, g, x in zip(masses, turned, chains.offset, strict=True)
     ]
+    gap += _slope_control(target, chains, force)
     change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), force, chains.force)
     spreads = list(map(mass.spread, chains.offset))
     signs, is_sane = _read_signs(target, chains, change, spreads, gap)
@@ -135,6 +136,15 @@ def _advance(
     restarts = chains.restarts + ~is_sane[1:]
     rows = offset, momentum, force, change
     return Chains(chains.group, *rows, mode, masses, tuning, restarts, finite, felt), log
+
+
+def _slope_control(target: Target, chains: Chains, force: Stacks) -> Float[Array, " chain"]:
+    """Away from a minimum the loss has a slope at the mode, which only adds noise to the gap.
+
+    A force has a mean of zero, and stands in for the offset (Assaraf and Caffarel, 1999).
+    """
+    pulls = [m.scale**2 * x for m, x in zip(chains.masses, chains.mode, strict=True)]
+    return target.localization * _by_row(lambda pull, f: pull * _gap(f), pulls, force)
 
 
 def _read_signs(
