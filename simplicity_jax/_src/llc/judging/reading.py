@@ -82,9 +82,9 @@ class Reading(NamedTuple):
 def read(rows: Rows, start: Any, stop: Any, cool_at: Any, dimension: Scalar) -> Reading:
     """Of the steps from `start` to `stop`. On the host it uses NumPy, which compiles nothing."""
     xp, (log, kept) = rows.__array_namespace__(), _window(rows, start, stop, dimension)
-    # How much of the heat shows in the gap depends on the loss. The end of the warm phase had
-    # several times as much, which gives the slope down to none.
-    warm = _window(rows, cool_at // 2, cool_at, dimension)[0]
+    # How much of the heat shows in the gap depends on the loss. Around the end of the warm phase
+    # there was several times as much, which gives the slope down to none.
+    warm = _window(rows, 3 * cool_at // 4, xp.minimum(5 * cool_at // 4, stop), dimension)[0]
     rise, more = (
         statistics.mean(hot, warm.weight) - statistics.mean(cool, log.weight)
         for hot, cool in ((warm.gap, log.gap), (warm.heat, log.heat))
@@ -95,9 +95,10 @@ def read(rows: Rows, start: Any, stop: Any, cool_at: Any, dimension: Scalar) -> 
     # Stretches that are shorter than the chains' memory agree too well. A batch's noise is new at
     # every step, so it has no part in the product of neighbours.
     lagged = (log.gap - llc) * (xp.roll(log.gap, 1, 1) - llc)
-    variance = xp.minimum(statistics.mean(lagged, log.weight).clip(0), abs(llc))
-    memory = 1 / statistics.mean(1 / log.memory, log.weight)
-    least = xp.sqrt(variance * memory / (log.weight > 0).sum())
+    draws = (log.weight > 0).sum() * statistics.mean(1 / log.memory, log.weight)
+    # A few draws show only part of the gap's variance, which is at most about the LLC.
+    variance = statistics.mean(lagged, log.weight).clip(0) + 2 * abs(llc) / draws
+    least = xp.sqrt(xp.minimum(variance, abs(llc)) / draws)
     doubt = _HEAT_ERROR * statistics.mean(log.heat, log.weight)
     return Reading(
         log,

@@ -39,8 +39,8 @@ class LLCResult(struct.PyTreeNode):
       raw_llc: the same, measured from L(w*) as published, whatever the baseline.
       stderr: the standard error of `llc`.
       per_chain: each chain's own mean; NaN where it diverged.
-      trace: nbeta (L(w) - `baseline_loss`) at every step, burn-in included. Under `jit` it
-        is as long as the longest run allowed, and NaN after the end.
+      trace: nbeta (L(w) - `baseline_loss`) at every step, burn-in included, less its known noise.
+        Under `jit` it is as long as the longest run allowed, and NaN after the end.
       step_weights: each step's share of its chain's mean: zero in burn-in, and then in
         proportion to the time that the step covers.
       ok: whether every chain has the status `Status.OK`.
