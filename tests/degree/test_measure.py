@@ -341,3 +341,19 @@ def test_an_ill_posed_uniform_fit_is_refused_and_its_remedy_works(num_nodes, dam
 
 def cubic(w, x):
     return w * x**3
+
+
+@pytest.mark.parametrize("options", [{}, {"nodes": "chebyshev"}, {"normalize": True}])
+def test_a_degree_past_the_fit_is_not_ok(options):
+    def run(degree, **more):
+        return effective_degree(KEY, chebyshev_t, degree, ENDS, num_paths=4, **options | more)
+
+    with pytest.warns(RuntimeWarning, match="max_degree=40 do not fit"):
+        assert not run(60.0).ok
+    assert not jax.jit(run)(60.0).ok
+    found = run(60.0, max_degree=100, num_nodes=500)
+    assert found.ok and found.ed == pytest.approx(60, rel=0.01)
+
+
+def chebyshev_t(degree, x):
+    return jnp.cos(degree * jnp.arccos(x))

@@ -1,5 +1,6 @@
 """A tracker's curve is of one quantity along one run, and nothing measured is lost."""
 
+import json
 import shutil
 
 import jax
@@ -194,3 +195,20 @@ def test_a_module_is_never_rounded_either(tmp_path):
     tracker = sj.Tracker(KEY, {"w": lambda key, model: model.layers[0].kernel[0, 0]})
     logs = tracker.update_from_checkpoints(tmp_path, nnx.Sequential(like))
     assert logs[1]["w"] == saved.kernel[0, 0].item()
+
+
+def test_weights_are_found_in_a_training_state_that_other_devices_saved(tmp_path):
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:4], "i"), jax.P("i"))
+    params = jax.device_put({"a": np.arange(4, dtype=np.float32), "b": np.ones(8, "f4")}, rows)
+    moments = {"mu": jax.tree.map(jnp.zeros_like, params)}
+    save_run(tmp_path, {i: {"params": params, "opt_state": moments, "step": i} for i in (1, 2)})
+    notes = tmp_path / "2" / "_CHECKPOINT_METADATA"
+    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"commit_timestamp_nsecs": None}))
+    for sharding in tmp_path.rglob("_sharding"):  # as if these devices were not here
+        sharding.write_text(sharding.read_text().replace('id\\": ', 'id\\": 10'))
+    like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in params.items()}
+    tracker = sj.Tracker(KEY, {"x": lambda key, w: sum(x.sum() for x in jax.tree.leaves(w))})
+    for given in (like, {"params": like}):
+        assert tracker.update_from_checkpoints(tmp_path, given) == {1: {"x": 14}}
+    with pytest.raises(ValueError, match="Cannot restore"):
+        tracker.update_from_checkpoints(tmp_path, {"a": like["a"]})

@@ -1,5 +1,6 @@
 """Stored work counts only for the measurement that it came from."""
 
+import errno
 import pathlib
 import tracemalloc
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.tree_util import Partial
-from problems import KEY, regression, run_regression, squared_error, unchecked
+from problems import KEY, exact_llc, regression, run_regression, squared_error, unchecked
 
 import simplicity_jax as sj
 from simplicity_jax._src.cli.main import main
+from simplicity_jax._src.dln import store
+from simplicity_jax._src.dln.suite import Trial
 from simplicity_jax._src.io import identity
 
 pytestmark = unchecked
@@ -94,3 +97,58 @@ def test_an_address_never_becomes_a_local_folder(tmp_path, monkeypatch, capsys, 
     with pytest.raises(SystemExit):
         main(["llc", ".", "--text", "text.txt", "--out", str(path)])
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def with_a_minority(weight):
+    """Only the last 0.5% of the rows have the last four features."""
+    return lambda w, x: jnp.where(x[:, -1] == 0, 1, weight) * (x @ w) ** 2 / 2
+
+
+def test_a_loss_that_changes_for_a_small_minority_is_another_loss(tmp_path):
+    x = np.random.default_rng(0).standard_normal((2000, 8), np.float32)
+    x[:-10, 4:] = 0
+    for weight in (1.0, 0.0):
+        problem = KEY, with_a_minority(weight), np.zeros(8, np.float32), x
+        found = sj.study(*problem, localization=0.1, path=tmp_path / "study", progress=False)
+        kept = x if weight else x[:-10]
+        exact = exact_llc(np.linalg.eigvalsh(kept.T @ kept / 2000), 2000 / np.log(2000), 0.1)
+        assert found.llc.item() == pytest.approx(exact, rel=0.06)
+
+    def resume(loss_fn):
+        return run_regression(problem[2], x, loss_fn, checkpoint_dir=tmp_path / "chains").llc
+
+    assert resume(with_a_minority(1.0)) == resume(jax.jit(with_a_minority(1.0)))
+    with pytest.raises(ValueError, match="differs in loss_fn"):
+        resume(with_a_minority(0.0))
+
+
+def test_a_study_keeps_its_cells_through_an_upgrade_and_learns_the_new_program(
+    tmp_path, monkeypatch
+):
+    def file(scale):
+        def loss_fn(w, batch):
+            return squared_error(w, batch) * jnp.where(batch[1] == 1e9, scale, 1)
+
+        options = {"localization": 1.0, "sampler": sj.samplers.sgld(1e-3), "num_steps": 40}
+        return sj.study(KEY, loss_fn, *regression(), path=tmp_path, **options).file.item()
+
+    first = file(1.0)
+    monkeypatch.setattr(identity, "VERSION", "9.0")
+    assert file(1.0) == first != file(2.0)
+
+
+def test_a_failed_write_names_its_path(tmp_path, monkeypatch):
+    def fill_the_disk(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fill_the_disk)
+    with pytest.raises(OSError, match=r"No space.*result\.npz"):
+        sj.save(tmp_path / "result.npz", run_regression())
+
+
+def test_two_commands_on_one_file_keep_each_others_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trial, "run", lambda trial, **_: {"trial": trial.as_json()})
+    trials = [[Trial("1k", "deepest", 2 * i + seed) for i in range(2)] for seed in range(2)]
+    commands = [store.run_trials(x, tmp_path / "dln.json", False) for x in trials]
+    rows = [row for pair in zip(*commands, strict=True) for row in pair]
+    assert store.read_rows(tmp_path / "dln.json") == rows and len(rows) == 4

@@ -57,6 +57,12 @@ CONFIGS = {
     "phi": LLAMA | {"model_type": "phi", "hidden_size": 32, "rope_theta": 20.0},
     "phi3": LLAMA
     | {"model_type": "phi3", "sliding_window": 4, "partial_rotary_factor": 0.5, "pad_token_id": 0},
+    "phi3-longrope": LLAMA
+    | {"model_type": "phi3", "original_max_position_embeddings": 16, "pad_token_id": 0}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1.5, 3], "long_factor": [4, 9]}}
+    | {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}},
+    "qwen2-default-groups": ROTARY
+    | {"model_type": "qwen2", "num_attention_heads": 64, "head_dim": 2},
     "smollm3": LLAMA
     | WINDOW
     | {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0},

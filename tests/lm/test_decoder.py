@@ -1,4 +1,6 @@
+import errno
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +82,8 @@ def test_shards_of_any_float_type_and_old_names(dtype, tmp_path):
         ("neo", "attention_types", [[["global", "local"], 2]]),
         ("neo", "window_size", 0),
         ("phi", "qk_layernorm", True),
-        ("phi3", "rope_scaling", {"type": "longrope"}),
+        ("phi3", "rope_scaling", {"type": "longrope", "short_factor": [1, 1, 1]}),
+        ("phi3", "auto_map", {"AutoModel": "own.Model"}),
         ("smollm3", "no_rope_layers", [1]),
     ],
 )
@@ -218,3 +221,21 @@ def test_degree_between_embeddings(tmp_path):
     x = np.polynomial.chebyshev.chebpts1(24)
     sizes = np.abs(np.polynomial.chebyshev.chebfit(x, logits((x + 1) / 2), 7))
     assert found.ed == pytest.approx(np.arange(8) @ sizes.mean(1), rel=1e-3)
+
+
+def test_a_full_disk_and_a_gated_model_are_named(monkeypatch):
+    gated = errors.GatedRepoError("401", response=mock.MagicMock())
+    for error, message in (
+        (OSError(errno.ENOSPC, "No space"), "stored.*No space"),
+        (gated, "gated"),
+    ):
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=error))
+        with pytest.raises(OSError, match=message) as raised:
+            sj.lm.load("lab/model")
+        assert not isinstance(raised.value, ConnectionError)
+
+
+def test_longrope_ends_at_its_original_length(tmp_path):
+    model = sj.lm.load(tiny.write(tmp_path, "phi3-longrope"))
+    with pytest.raises(ValueError, match="16"):
+        sj.lm.token_losses(model, np.zeros((1, 18), int))

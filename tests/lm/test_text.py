@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -204,3 +205,14 @@ def test_a_huge_text_is_refused_unread(tmp_path):
         file.truncate(2**25 + 1)
     with pytest.raises(ValueError, match="limit of 32 MiB"):
         sj.lm.sequences(tmp_path / "huge.txt", tmp_path)
+
+
+def test_a_start_token_that_the_tokenizer_adds_is_on_every_row(tmp_path):
+    tiny.write(tmp_path, eos_token_id=1)
+    (tokenizer := trained("bytes")).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "a.txt").write_text(PROSE[:99], "utf-8")
+    read = functools.partial(sj.lm.sequences, tmp_path / "a.txt", tmp_path, length=8)
+    start, *others = tokenizer.encode(PROSE[:99]).ids
+    assert len(found := read()) > 1 and (found[:, 0] == start).all()
+    assert found[:, 1:].ravel()[: len(others)].tolist() == others
+    assert (read(pack=True)[:, 0] == start).all() and read(start_token=False)[1, 0] != start

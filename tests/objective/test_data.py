@@ -1,6 +1,10 @@
+import collections
+import itertools
+
 import jax
 import numpy as np
 import pytest
+import scipy.sparse
 from problems import (
     KEY,
     assert_same_chains,
@@ -11,6 +15,7 @@ from problems import (
     unchecked,
 )
 
+import simplicity_jax as sj
 from simplicity_jax._src.llc.estimate import with_defaults
 from simplicity_jax._src.llc.plan import make_plan
 
@@ -80,3 +85,58 @@ def test_the_default_batch_follows_the_cost_of_an_example():
 def test_a_raw_rbg_key_equals_the_typed_one():
     raw, typed = jax.random.PRNGKey(0, impl="rbg"), jax.random.key(0, impl="rbg")
     np.testing.assert_array_equal(run_regression(key=raw).trace, run_regression(key=typed).trace)
+
+
+@pytest.mark.parametrize("n", [64, 70, 250])
+def test_a_generator_is_never_cut_short(n):
+    with pytest.raises(ValueError, match=f"n is {n}, but data goes on with other examples"):
+        run_regression(data=iter(as_batches(regression()[1], 16)), n=n)
+
+
+@pytest.mark.parametrize("size", [16, 24])
+def test_a_generator_may_repeat_its_epoch(size):
+    twice = jax.tree.map(lambda x: np.concatenate([x, x[::-1]]), regression()[1])
+    assert_same_chains(
+        run_regression(data=itertools.cycle(as_batches(twice, size)), n=256), run_regression()
+    )
+
+
+def by_name(w, batch):
+    return squared_error(w, (batch["x"], batch["y"]))
+
+
+def test_any_mapping_and_any_byte_order_give_the_same_result():
+    def named(x, y):
+        return collections.UserDict(x=x.astype(">f4"), y=y)
+
+    w, data = regression()
+    batches, expected = [named(*x) for x in as_batches(data, 16)], run_regression()
+    for given in (named(*data), batches, iter(batches)):
+        assert_same_chains(run_regression(data=given, loss_fn=by_name, n=256), expected)
+    degree = sj.effective_degree(KEY, by_name, w, named(*data), num_paths=4)
+    assert degree.ed == sj.effective_degree(KEY, squared_error, w, data, num_paths=4).ed
+
+
+def test_what_jax_cannot_take_is_named():
+    class Module:
+        named_parameters = __call__ = print
+
+    x, y = regression()[1]
+    with pytest.raises(TypeError, match=r"data\[0\] is an array of object"):
+        run_regression(data=(x.astype(object), y))
+    with pytest.raises(TypeError, match=r"data\[0\] is a sparse matrix"):
+        run_regression(data=(scipy.sparse.csr_array(x), y))
+    with pytest.raises(TypeError, match="from_torch"):
+        run_regression(params=Module())
+
+
+@pytest.mark.parametrize("constant", [0.0, 1000.0])
+def test_a_sum_over_the_batch_is_refused(constant):
+    def total(w, batch):
+        return squared_error(w, batch).sum() + constant
+
+    with pytest.raises(ValueError, match="returns a sum over its batch"):
+        run_regression(loss_fn=total)
+    if not constant:
+        traced = jax.jit(lambda w: run_regression(w, loss_fn=total))(regression()[0])
+        assert not traced.ok and "sums over its batch" in traced.message

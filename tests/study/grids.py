@@ -27,9 +27,9 @@ def serial():
     return run()
 
 
-def load_or_die(step, driver, mark):
-    """The first worker that loads it is killed."""
+def load_or_die(step, driver, mark, kind=signal.SIGKILL):
+    """The first worker that loads it gets the signal."""
     if os.getpid() != driver and not pathlib.Path(mark).exists():
         pathlib.Path(mark).touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), kind)
     return MODELS[step]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import xarray
 from grids import DATA, MODELS, OPTIMUM, PARTS, X, Y, run, serial
-from problems import compilations, run_regression, squared_error, unchecked
+from problems import compilations, interrupt, run_regression, squared_error, unchecked
 from toolkit import gaussian
 
 import simplicity_jax as sj
@@ -65,7 +65,8 @@ def test_only_what_is_new_is_computed(tmp_path, computed):
     assert ran == 4
     np.testing.assert_array_equal(second.llc, serial().llc)
     renamed = {"late": lambda: MODELS[20], "twin": lambda: MODELS[20].copy()}
-    assert count(renamed, {"text": DATA["web"]}, by={"other name": PARTS["low"]})[1] == 0
+    with pytest.warns(RuntimeWarning, match="same weights: late = twin"):
+        assert count(renamed, {"text": DATA["web"]}, by={"other name": PARTS["low"]})[1] == 0
 
     one = {"models": OPTIMUM, "data": (X, Y), "by": {"low": PARTS["low"]}}
     changes = {"models": np.nextafter(OPTIMUM, 9), "data": (X, np.append(Y[:-1], Y[0]))}
@@ -260,3 +261,19 @@ def test_one_bar_shows_the_time_left_while_no_cell_ends(monkeypatch, capsys):
     run(progress=True)
     assert re.search(r"Study:.* 0/8 cells \[.*13:\d\d left", "".join(shown))
     assert "LLC" not in "".join(shown) + capsys.readouterr().err
+
+
+def test_a_cell_saves_its_chains_after_short_ones_that_saved_none(tmp_path, monkeypatch):
+    def estimate(*problem, **options):
+        if len(list(tmp_path.glob("llc-*.npz"))) == 1:
+            interrupt(functools.partial(sj.estimate_llc, *problem), 40, **options)
+            raise KeyboardInterrupt
+        found = sj.estimate_llc(*problem, **options)
+        assert not list(tmp_path.glob("*.chains"))
+        return found
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(jobs, "estimate_llc", estimate)
+        run(path=tmp_path)
+    assert len(list(tmp_path.glob("*.chains/chains_*"))) == 1
+    np.testing.assert_array_equal(run(path=tmp_path).llc, serial().llc)

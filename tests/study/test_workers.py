@@ -1,21 +1,25 @@
 """Real processes, which are really killed. They share compiled programs through a folder."""
 
-import concurrent.futures
+import concurrent.futures.process
 import functools
+import io
 import os
 import pathlib
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 
 import grids
+import jax
 import numpy as np
 import pytest
 from grids import DATA, MODELS, PARTS, run, serial
 from problems import squared_error, unchecked
 
 import simplicity_jax as sj
+from simplicity_jax._src.core import files
 from simplicity_jax._src.study import jobs
 
 pytestmark = unchecked
@@ -123,8 +127,52 @@ def test_two_workers_take_the_same_cells(tmp_path, monkeypatch, has_locks):
     twins = []
     monkeypatch.setattr(jobs, "estimate_llc", estimate)
     if not has_locks:
-        monkeypatch.setattr(jobs.folder, "_lock", lambda file: False)
+        monkeypatch.setattr(files, "_lock", lambda file: False)
     with Twice(2) as executor:
         assert_serial(run(executor=executor, path=tmp_path, **ONE_SET))
     assert len(runs) == (4 if has_locks else 8)
     assert not any(outcome.cause for twin in twins for outcome in twin.result())
+
+
+def test_submitit_gets_one_array_and_queues_a_job_again_after_its_timeout(tmp_path, monkeypatch):
+    submitit, arrays = pytest.importorskip("submitit"), []
+    executor = submitit.LocalExecutor(tmp_path / "logs")
+    executor.update_parameters(timeout_min=5)
+    send = executor._internal_process_submissions
+    monkeypatch.setattr(
+        executor, "_internal_process_submissions", lambda x: arrays.append(len(x)) or send(x)
+    )
+    late = functools.partial(grids.load_or_die, 20, os.getpid(), tmp_path / "late", signal.SIGUSR2)
+    given = {"path": tmp_path / "run", "by": {"low": PARTS["low"]}} | ONE_SET
+    assert_serial(run({10: MODELS[10], 20: late}, executor=executor, **given))
+    assert arrays == [2] and (tmp_path / "late").exists()
+
+
+def test_ctrl_c_cancels_the_calibration():
+    class Interrupted(concurrent.futures.Future):
+        def result(self):
+            raise KeyboardInterrupt
+
+    future, executor = Interrupted(), concurrent.futures.Executor()
+    executor.submit = lambda *job: future
+    with pytest.raises(KeyboardInterrupt):
+        run(executor=executor, localization=None)
+    assert future.cancelled()
+
+
+def test_jobs_hold_no_jax_array_and_a_broken_pool_keeps_its_finished_cells():
+    class Writer(pickle.Pickler):
+        def persistent_id(self, x):
+            assert not isinstance(x, jax.Array)
+
+    class Breaking(concurrent.futures.ThreadPoolExecutor):
+        def submit(self, fn, job):
+            Writer(io.BytesIO()).dump(job)
+            if next(iter(job.cells)).step == 20:
+                raise concurrent.futures.process.BrokenProcessPool("A process ended abruptly.")
+            return super().submit(fn, job)
+
+    models, data, parts = jax.device_put((MODELS, ONE_SET, PARTS))
+    with Breaking(1) as executor, pytest.warns(RuntimeWarning, match="2 of 4.*BrokenProcessPool"):
+        found = run(models, executor=executor, by=parts, **data)
+    assert_serial(found.sel(step=[10]))

@@ -97,3 +97,11 @@ def test_an_entry_of_a_dict_is_checked_as_any_measure_is(tmp_path):
     varying.update(1, OPTIMUM)
     with pytest.raises(ValueError, match="another localization"):
         varying.update(2, OPTIMUM)
+
+
+def test_a_susceptibility_needs_one_baseline():
+    watched = {"loss": lambda w: w @ w, "probes": lambda w: w**2}
+    runs = [run_regression(observables=watched, baseline=x) for x in ("mode", "start")]
+    for pair in (runs, map(sj.to_xarray, runs)):
+        with pytest.raises(ValueError, match="differ in baseline"):
+            sj.susceptibility(*pair)

@@ -1,13 +1,14 @@
 import jax
 import numpy as np
 import pytest
-from problems import KEY
+from flax import traverse_util
+from problems import KEY, exact_llc
 
 import simplicity_jax as sj
 
 pytest.importorskip("torchax")
 torch = pytest.importorskip("torch")
-nn = torch.nn
+nn, prune = torch.nn, pytest.importorskip("torch.nn.utils.prune")
 IMAGES = np.random.default_rng(0).standard_normal((16, 2, 5, 5), np.float32)
 
 
@@ -68,3 +69,70 @@ def test_bad_modules():
         sj.from_torch(Net().state_dict())
     with pytest.raises(ValueError, match="requires_grad_"):
         sj.from_torch(Net().requires_grad_(False))
+
+
+def summed(model, tokens):
+    return model(tokens).sum((1, 2)) ** 2 / 2
+
+
+def test_the_row_for_padding_stays_fixed():
+    module, rng = nn.Embedding(9, 1, padding_idx=-1), np.random.default_rng(0)
+    nn.init.zeros_(module.weight)
+    tokens = rng.integers(8, size=(2000, 3))
+    tokens[:60, -1] = 8
+    counts = (tokens[..., None] == np.arange(8)).sum(1)
+    exact = exact_llc(np.linalg.eigvalsh(counts.T @ counts / 2000), 2000 / np.log(2000))
+    found = sj.estimate_llc(KEY, summed, sj.from_torch(module), tokens, localization=1.0).check()
+    assert found.llc == pytest.approx(exact, rel=0.05)
+
+
+def twice():
+    shared = nn.Linear(5, 5)
+    return nn.Sequential(shared, nn.Tanh(), shared)
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(5, 3), "weight", 0.5)
+
+
+def tied_to_padding():
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(2, 3, padding_idx=0), nn.Linear(3, 2)
+            self.head.weight = self.embed.weight
+
+        def forward(self, x):
+            return self.head(self.embed((x > 0).long()) + 1)
+
+    return Tied()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        twice,
+        pruned,
+        tied_to_padding,
+        lambda: nn.utils.weight_norm(nn.Linear(5, 3)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 3)),
+    ],
+)
+def test_shared_and_derived_weights_have_pytorchs_gradients(make):
+    model = sj.from_torch(module := make())
+    module(torch.tensor(IMAGES)).square().mean().backward()
+    found = jax.grad(lambda w: (model.replace(params=w)(IMAGES) ** 2).mean())(model.params)
+    found = traverse_util.flatten_dict(found, sep=".")
+    assert found.keys() == dict(module.named_parameters()).keys()
+    for name, weight in module.named_parameters():
+        np.testing.assert_allclose(found[name], weight.grad, atol=1e-5)
+
+
+def test_checkpoints_share_a_program_unless_their_modules_differ():
+    run, traced = jax.jit(lambda m: traced.append(1) or m(IMAGES)), []
+    for slope, count in ((0.1, 1), (0.1, 1), (0.2, 2)):
+        module = nn.Sequential(nn.Linear(5, 3), nn.LeakyReLU(slope))
+        wanted = module(torch.tensor(IMAGES)).detach()
+        np.testing.assert_allclose(run(sj.from_torch(module)), wanted, atol=1e-5)
+        assert len(traced) == count

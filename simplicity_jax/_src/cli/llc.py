@@ -36,7 +36,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--revisions", nargs="+", default=[None], help="of each model, such as step1000")
     add("--text", nargs="+", type=path, required=True, help="text, .jsonl or .npy; a run on each")
     add("--length", type=count, default=128, help="tokens per sequence (default: 128)")
-    add("--start-token", action="store_true", help="begin every sequence with the start token")
+    add(
+        "--start-token",
+        action=argparse.BooleanOptionalAction,
+        help="begin every sequence with the start token (default: if the tokenizer adds one)",
+    )
     add("--pack", action="store_true", help="join documents with the end token, into full rows")
     add("--by", choices=("model", "layer", "head"), default="model", help="what moves in a run")
     gamma = parser.add_mutually_exclusive_group().add_argument

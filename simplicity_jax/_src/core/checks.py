@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -59,6 +59,19 @@ def check_callable(name: str, value: Any, signature: str) -> jax.tree_util.Parti
     return value if isinstance(value, jax.tree_util.Partial) else jax.tree_util.Partial(value)
 
 
+def plain_examples(tree: PyTree) -> PyTree:
+    """With a dict for any other mapping, such as a tokenizer's output, and in native byte order."""
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):
+            return plain_examples(dict(leaf))
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative:
+            return leaf.astype(leaf.dtype.newbyteorder("="))
+        return leaf
+
+    return tree if callable(tree) else jax.tree.map(plain, tree)
+
+
 def count_examples(name: str, tree: PyTree) -> int:
     """The length of the leading axis that every array of `tree` shares."""
     lengths = {}
@@ -68,6 +81,13 @@ def count_examples(name: str, tree: PyTree) -> int:
             raise TypeError(
                 f"{where} must be an array with one row per example; got "
                 f"{type(leaf).__name__} with no leading axis. Convert lists with numpy.asarray."
+            )
+        if hasattr(leaf, "toarray"):
+            raise TypeError(f"{where} is a sparse matrix, which JAX cannot take. Pass .toarray().")
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSUMm":
+            raise TypeError(
+                f"{where} is an array of {leaf.dtype}. Keep only arrays of numbers: convert it "
+                "with astype, and pad rows of different lengths."
             )
         lengths[where] = leaf.shape[0]
     if len(set(lengths.values())) > 1:

@@ -1,13 +1,18 @@
 """Local files, written so that a kill leaves the old one or the new one, never a part."""
 
 import contextlib
+import errno
 import os
 import pathlib
 import re
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
 
 VERSION = "0.4.0"  # of the library; every stored file records it
 
@@ -30,6 +35,9 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk's names none
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -47,6 +55,29 @@ def replace_folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
         path.rename(old)
     partial.rename(path)
     shutil.rmtree(old, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def lock(path: pathlib.Path) -> Iterator[bool]:
+    """Waits for whoever holds it. A lock ends with its process, however that ends.
+
+    Gives False on a file system that has no locks.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        yield _lock(file)
+
+
+def _lock(file: Any) -> bool:
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
 
 
 def netcdf_attributes(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Paths(NamedTuple):
 class Fitted(NamedTuple):
     degrees: Float[Array, " *path"]
     roundings: Float[Array, " *path"]
+    unfitted: Float[Array, " *path"]
     spectra: Float[Array, "*path degree"]
     example_outputs: Float[Array, "... node output"]  # of each batch's first path
     example_coefficients: Float[Array, "... degree output"]
@@ -142,9 +143,8 @@ def _fit_batches(
         roundings = jax.vmap(functools.partial(degree_of_rounding, fit))(fits, outputs, windows)
         values, coefficients = fits.values[0], fits.coefficients[0]
         _, shown = jax.lax.top_k(jnp.ptp(values, axis=0), min(_EXAMPLE_OUTPUTS, values.shape[1]))
-        return Fitted(
-            fits.degree, roundings, fits.spectrum, values[:, shown], coefficients[:, shown]
-        )
+        example = values[:, shown], coefficients[:, shown]
+        return Fitted(fits.degree, roundings, fits.unfitted, fits.spectrum, *example)
 
     outputs = jnp.concatenate(slices, axis=2)[:, :, : nodes.shape[2]]
     return placement.gather(placement.spread(fit_batch)(fit, (nodes, outputs)))
@@ -154,6 +154,7 @@ def _in_path_order(rounds: Fitted, num_paths: int) -> Fitted:
     return Fitted(
         rounds.degrees.reshape(-1)[:num_paths],
         rounds.roundings.reshape(-1)[:num_paths],
+        rounds.unfitted.reshape(-1)[:num_paths],
         rounds.spectra.reshape(-1, rounds.spectra.shape[-1])[:num_paths],
         rounds.example_outputs[0, 0],
         rounds.example_coefficients[0, 0],

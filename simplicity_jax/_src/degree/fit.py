@@ -23,6 +23,7 @@ class PathFit(NamedTuple):
     coefficients: Float[Array, "degree output"]
     spectrum: Float[Array, " degree"]
     degree: Float[Array, ""]
+    unfitted: Float[Array, ""]  # the least that higher degrees would add to it
 
 
 @jax.tree_util.register_static
@@ -96,12 +97,18 @@ class Fit:
             values = centred = principal_scores(centred, self.pca, jnp.linalg.norm(values, axis=0))
             mean = jnp.zeros(self.pca, values.dtype)
         design = self._design(2 * nodes.astype(values.dtype) - 1)
-        coefficients = self._solve(design, centred).at[0].add(mean)
+        coefficients = self._solve(design, centred)
+        residuals = centred - _matmul(design.T, coefficients)
+        coefficients = coefficients.at[0].add(mean)
 
         sizes = coefficients * jnp.sign(coefficients)  # abs, with a zero gradient at zero
         spectrum = (_normalized(sizes) if self.normalize else sizes).mean(axis=1)
         degree = jnp.sum(spectrum * jnp.arange(self.max_degree + 1, dtype=spectrum.dtype))
-        return PathFit(values, coefficients, spectrum, degree)
+        # One more polynomial would explain the residuals with a coefficient of this size.
+        missed = jnp.sqrt(2 * (residuals**2).sum(0) / max(self.num_nodes - len(design), 1))
+        if self.normalize:
+            missed /= jnp.maximum(sizes.sum(0), _ZERO_OUTPUT)
+        return PathFit(values, coefficients, spectrum, degree, len(design) * missed.mean())
 
     def _design(self, x: Float[Array, " node"]) -> Float[Array, "degree node"]:
         """The basis at x, by its three-term recurrence."""

@@ -12,7 +12,13 @@ from flax import struct
 from flax.core import FrozenDict
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from simplicity_jax._src.core.checks import check_choice, check_count, check_size, widen
+from simplicity_jax._src.core.checks import (
+    check_choice,
+    check_count,
+    check_size,
+    plain_examples,
+    widen,
+)
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Devices, Placement, adopt_callers_mesh, plan_placement
 from simplicity_jax._src.core.keys import check_key
@@ -21,7 +27,13 @@ from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.degree.driver import Fitted, Layout, Paths, run_compiled, run_from_host
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, take_rows
-from simplicity_jax._src.degree.result import ROUNDING_SHARE, ROWS_INTERACT, EDResult, failure
+from simplicity_jax._src.degree.result import (
+    ROUNDING_SHARE,
+    ROWS_INTERACT,
+    UNFITTED_SHARE,
+    EDResult,
+    failure,
+)
 from simplicity_jax._src.degree.rounding import WINDOW, draw_window
 from simplicity_jax._src.objective.cost import count as count_cost
 
@@ -99,6 +111,7 @@ def effective_degree(
     key = check_key(key)
     fit = Fit.checked(num_nodes, max_degree, normalize, basis, nodes, pca, damping)
     network = Network.checked(params, apply_fn, embed_fn, path_fn)
+    inputs, endpoints = plain_examples((inputs, endpoints))
     count = count_inputs(inputs, endpoints)
     paired = endpoints is not None
     if num_paths is None:
@@ -202,18 +215,20 @@ def _summarize(
     # Rounding is in most windows, and a true jump of the network in few.
     # Dropout is noise too, but has another remedy.
     rounding = jnp.where(rows_interact, jnp.nan, jnp.nanmedian(fitted.roundings))
+    unfitted = fitted.unfitted.mean()
     return EDResult(
         ed=ed,
         stderr=fitted.degrees.std(ddof=1) / math.sqrt(len(fitted.degrees)),
         per_path=fitted.degrees,
         spectrum=spectrum,
         tail_share=tail / jnp.where(ed == 0, 1, ed),
-        ok=jnp.isfinite(ed) & (rounding <= ROUNDING_SHARE * ed),
+        ok=jnp.isfinite(ed) & (rounding <= ROUNDING_SHARE * ed) & (unfitted <= UNFITTED_SHARE * ed),
         example_nodes=nodes[0, : settings["num_nodes"]],
         example_outputs=fitted.example_outputs,
         example_coefficients=fitted.example_coefficients,
         settings=settings,
         rounding=rounding,
+        unfitted=unfitted,
     )
 
 

@@ -11,7 +11,13 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped, UInt32
 
 from simplicity_jax._src.core.backend import bulk_key, random_words
-from simplicity_jax._src.core.checks import check_count, check_positive, check_size, count_examples
+from simplicity_jax._src.core.checks import (
+    check_count,
+    check_positive,
+    check_size,
+    count_examples,
+    plain_examples,
+)
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.degree.fit import Fit
 from simplicity_jax._src.degree.paths import ApplyFn, Network, PathFn, Rows, count_inputs, num_rows
@@ -70,6 +76,7 @@ def degree_penalty(
     key = check_key(key)
     fit = Fit.checked(num_nodes, max_degree, normalize, basis, nodes, pca, damping)
     network = Network.checked(params, apply_fn, embed_fn, path_fn)
+    inputs, endpoints = plain_examples((inputs, endpoints))
     count = count_inputs(inputs, endpoints)
     if num_paths is None:
         num_paths = count // 2 if endpoints is None else count

@@ -11,6 +11,11 @@ from jaxtyping import Array, Bool, Float
 from simplicity_jax._src.core.reporting import flat_metrics
 
 ROUNDING_SHARE = 0.01  # of the degree. The true error is often twice the measured one
+UNFITTED_SHARE = 0.25  # a ReLU's kink leaves 3% at the default degree
+_UNFITTED = (
+    "Polynomials of max_degree={} do not fit the outputs along the paths, so the effective degree "
+    "is too low. Raise max_degree, and num_nodes to five times that."
+)
 _ROUNDED = (
     "Rounding errors inside apply_fn inflate the effective degree. Build the model with a wider "
     "dtype: float32 in place of bfloat16 or float16, and float64 in place of float32."
@@ -36,13 +41,14 @@ class EDResult(struct.PyTreeNode):
       spectrum: Mean |c_k| for k = 0..max_degree, normalised if the degree is, so that
         `ed` is the sum of k * spectrum[k].
       tail_share: The part of `ed` that the top quarter of the degrees carries.
-      ok: Whether every path was finite, the model treated its inputs independently, and `rounding`
-        is within 1% of `ed`.
+      ok: Whether every path was finite, the model treated its inputs independently, `rounding`
+        is within 1% of `ed`, and `unfitted` within 25%.
       example_nodes: The positions a of the first path's nodes.
       example_outputs: What was fitted there, for the (up to four) outputs that vary most.
       example_coefficients: Their coefficients in `settings["basis"]`, as polynomials of 2a - 1.
       settings: The arguments that the value depends on.
       rounding: About how much the network's rounding errors add to a typical path's degree.
+      unfitted: The least that degrees above `max_degree` would add to `ed`, from the residuals.
     """
 
     ed: Float[Array, ""]
@@ -56,6 +62,7 @@ class EDResult(struct.PyTreeNode):
     example_coefficients: Float[Array, "degree output"]
     settings: FrozenDict[str, Any] = struct.field(pytree_node=False)
     rounding: Float[Array, ""] | float = np.nan  # older files have none
+    unfitted: Float[Array, ""] | float = np.nan
 
     def check(self) -> "EDResult":
         """Raise `RuntimeError` with the cause unless `ok`. Call it outside `jit`."""
@@ -84,4 +91,7 @@ def failure(result: EDResult) -> str:
     """Why a result is not ok."""
     if not np.isfinite(result.ed).all():
         return _NOT_FINITE
-    return _ROUNDED if np.any(result.rounding > ROUNDING_SHARE * result.ed) else ROWS_INTERACT
+    if np.any(result.rounding > ROUNDING_SHARE * result.ed):
+        return _ROUNDED
+    is_unfitted = (result.unfitted > UNFITTED_SHARE * result.ed) & ~np.isnan(result.rounding)
+    return _UNFITTED.format(result.settings["max_degree"]) if np.any(is_unfitted) else ROWS_INTERACT

@@ -1,5 +1,7 @@
 """One stored row per finished teacher."""
 
+import contextlib
+import itertools
 import json
 import pathlib
 import shutil
@@ -8,7 +10,7 @@ from typing import Any
 
 import jax
 
-from simplicity_jax._src.core.files import VERSION, replace_atomically
+from simplicity_jax._src.core.files import VERSION, lock, replace_atomically
 from simplicity_jax._src.dln.suite import Row, Trial
 
 FORMAT_VERSION = 2
@@ -22,24 +24,34 @@ def run_trials(
 
     `exact` is whether to add the exact value; None does where that is affordable.
     """
-    rows = read_rows(store) if store is not None and store.exists() else []
+    count = itertools.count(1)
 
-    def save() -> None:
+    def locked(name: str) -> contextlib.AbstractContextManager[Any]:
+        """Several commands may share a store."""
+        if store is None:
+            return contextlib.nullcontext()
+        return lock(store.with_name(f".{store.name}.locks") / name)
+
+    def stored() -> list[Row]:
+        return read_rows(store) if store is not None and store.exists() else []
+
+    def save(*new: Row) -> None:
         if store is not None:
-            write_rows(store, rows)
+            with locked("rows"):
+                rows = {json.dumps(row["trial"], sort_keys=True): row for row in (*stored(), *new)}
+                write_rows(store, list(rows.values()))
 
     def complete(trial: Trial) -> Row:
-        if (row := find_row(rows, trial)) is None:
-            checkpoints = store and store.with_name(f"{store.name}.{trial.name}")
-            rows.append(row := trial.run(checkpoints=checkpoints, **overrides))
-            save()
-            if checkpoints and checkpoints.exists():
-                shutil.rmtree(checkpoints)
-            if len(rows) % 10 == 0:
-                jax.clear_caches()  # every teacher has its own shapes, and programs pile up
-        if "exact" not in row and (trial.exact_is_affordable if exact is None else exact):
-            row |= trial.exact()
-            save()
+        with locked(trial.name):
+            if (row := find_row(stored(), trial)) is None:
+                checkpoints = store and store.with_name(f"{store.name}.{trial.name}")
+                save(row := trial.run(checkpoints=checkpoints, **overrides))
+                if checkpoints and checkpoints.exists():
+                    shutil.rmtree(checkpoints)
+                if next(count) % 10 == 0:
+                    jax.clear_caches()  # every teacher has its own shapes, and programs pile up
+            if "exact" not in row and (trial.exact_is_affordable if exact is None else exact):
+                save(row := row | trial.exact())
         return row
 
     save()  # an unwritable path should fail before the work, not after

@@ -84,6 +84,7 @@ class Folder:
         self, header: Header, arrays: dict[str, Any], is_ours: Callable[[Header], bool]
     ) -> None:
         """Keeps the sound checkpoint before this one, and whatever is not known to be ours."""
+        self.path.mkdir(parents=True, exist_ok=True)
         arrays = {name: plain(x) for name, x in arrays.items() if x.size}
         # Orbax cannot list the shards of every array that is replicated across hosts.
         whole = [name for name, x in arrays.items() if getattr(x, "is_fully_replicated", True)]

@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,14 +17,17 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array, Float, PyTree
 
 from simplicity_jax._src.core.backend import bulk_key
+from simplicity_jax._src.core.files import VERSION
 from simplicity_jax._src.core.keys import KeyWords, as_key, is_key
 from simplicity_jax._src.core.programs import jit_for_recent
+from simplicity_jax._src.io.programs import digest_program
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.objective import Objective
 
 Record = dict[str, Any]  # an identity as JSON
 Observables = Mapping[str, Callable[[Any], Any]]
 DIGEST = "sha256:"  # how a fingerprint begins
+_OF_FUNCTIONS = {"probes", "programs"}  # the entries that may differ between machines
 _BYTES_AT_ONCE = 2**24
 _REACHES = (0.0, 0.01, 0.1, 1.0)  # of the probes, per weight
 # By how much each rise from w* may differ between devices. Far out, a deep network is chaotic.
@@ -37,6 +41,7 @@ class Identity:
     arrays: Mapping[str, PyTree]  # compared bit for bit
     settings: Mapping[str, Any]  # JSON values
     probes: Sequence[Sequence[float]] = ()  # (reach, function), compared up to rounding
+    programs: Sequence[str] = ()  # a digest for each function
     # For older records, which knew some data by one batch.
     probed_on: PyTree = None  # the examples, where the host reads them
     probe: Callable[[Batch], Any] | None = None  # gives `probes` for another batch
@@ -44,7 +49,10 @@ class Identity:
     @functools.cached_property
     def record(self) -> Record:
         digests = {name: fingerprint(tree) for name, tree in self.arrays.items()}
-        return json.loads(json.dumps({**self.settings, **digests, "probes": self.probes}))
+        functions: Record = {"probes": self.probes}
+        if self.programs:
+            functions["programs"] = {_tracers(): self.programs}
+        return json.loads(json.dumps({**self.settings, **digests, **functions}))
 
 
 def identify(
@@ -70,17 +78,21 @@ def identify(
     }
 
     def probe(batch: Batch) -> Any:
-        """Functions cannot be compared, but their values around w* can."""
+        """Values around w* stay the same when a library is upgraded, and a program may not."""
         values = [_probe(key, objective, batch, dict(observables), reach) for reach in _REACHES]
         return np.array(jax.device_get(values), float).tolist()
 
     named = {**settings, "observables": sorted(observables)}
-    return Identity(arrays, named, probe(batch), batch.examples, probe)
+    traced = objective.trace(batch, [observables[name] for name in sorted(observables)])
+    programs = [digest_program(program, _fingerprint_constant) for program in traced]
+    return Identity(arrays, named, probe(batch), programs, batch.examples, probe)
 
 
 def differences(stored: Record, record: Record) -> list[str]:
     """The names of what has changed."""
-    names = [name for name in record if name != "probes" and stored.get(name) != record[name]]
+    names = [
+        name for name in record if name not in _OF_FUNCTIONS and stored.get(name) != record[name]
+    ]
     if names or not record["probes"]:
         return names
     old, new = np.array(stored["probes"]), np.array(record["probes"])
@@ -92,13 +104,16 @@ def differences(stored: Record, record: Record) -> list[str]:
         rise = np.nan_to_num(np.abs(old - old[0]))
         floor = rounding * np.nan_to_num(rise[min(1, len(old) - 1)]) + 1e-7 * (len(old) == 1)
         close = np.isclose(new, old, rounding, share * rise + floor, equal_nan=True).all(0)
+    # One batch may hold none of the examples whose loss has changed.
+    for tracers, programs in record.get("programs", {}).items():
+        close &= np.equal(stored.get("programs", {}).get(tracers, programs), programs)[: len(close)]
     functions = ["loss_fn or data", *(f"observables[{k!r}]" for k in record["observables"])]
     return [name for name, same in zip(functions, close, strict=False) if not same]
 
 
 def name_of(record: Record) -> str:
     """The same for the same measurement on any device."""
-    exact = {name: value for name, value in record.items() if name != "probes"}
+    exact = {name: value for name, value in record.items() if name not in _OF_FUNCTIONS}
     return hashlib.sha256(json.dumps(exact, sort_keys=True).encode()).hexdigest()
 
 
@@ -116,6 +131,16 @@ def fingerprint(tree: PyTree) -> str:
         elif isinstance(leaf, numbers.Number | str | bytes):
             digest.update(repr(leaf).encode())
     return DIGEST + digest.hexdigest()
+
+
+def _fingerprint_constant(value: Any) -> str:
+    return fingerprint(value if isinstance(value, jax.Array) else np.asarray(value))
+
+
+def _tracers() -> str:
+    """What a function's traced program depends on, beside the function."""
+    versions = jax.__version__, flax.__version__, optax.__version__, VERSION, jax.default_backend()
+    return "jax {}, flax {}, optax {}, simplicity_jax {}, {}".format(*versions)
 
 
 def is_array(leaf: Any) -> bool:

@@ -17,6 +17,7 @@ from simplicity_jax._src.core.checks import (
     check_count,
     check_positive,
     check_size,
+    plain_examples,
 )
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.devices import Placement, spec_of
@@ -114,7 +115,9 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     check_choice("control_variates", asked := options["control_variates"], (None, True, False))
     gamma, relative = read_localization(options["localization"])
     gamma = gamma if gamma is None else check_positive("localization", gamma, allow_zero=True)
-    opened, feed = open_data(data, options["n"], options["batch_size"], sampler.full_batch)
+    opened, feed = open_data(
+        data := plain_examples(data), options["n"], options["batch_size"], sampler.full_batch
+    )
     nbeta = read_nbeta(options["nbeta"], opened.n)
     given = key, loss_fn, params, opened, options["mask"], sampler, watched, nbeta, gamma
     if (traced := is_traced(*given)) and (feed or options["checkpoint_dir"] is not None):

@@ -31,6 +31,12 @@ from simplicity_jax._src.objective.objective import Objective
 Arrays = dict[str, Any]  # by the path of each in its tree, such as "progress.clock.step"
 
 
+class Scratch(str):
+    """A `checkpoint_dir` whose owner stores the result. A short run leaves it untouched."""
+
+    __slots__ = ()
+
+
 def open_checkpoint(options: dict[str, Any]) -> tuple["Checkpointer | None", dict[str, Any]]:
     """And the options, with what was chosen for the run that is stored there."""
     every = check_positive("checkpoint_every", options["checkpoint_every"], allow_zero=True)
@@ -70,24 +76,24 @@ class Checkpointer:
     """Opens the newest checkpoint, has it claimed by a run, and from then on saves that run."""
 
     def __init__(self, directory: str | os.PathLike[str], every: float) -> None:
-        self._folder, self._every, self._saved_at = Folder(directory), every, time.monotonic()
+        self._directory, self._every, self._saved_at = directory, every, time.monotonic()
+        self._is_idle = isinstance(directory, Scratch) and not os.path.exists(directory)
         self.arrays: Any
-        header, self.arrays = self._folder.newest() or ({}, None)
+        header, self.arrays = (None if self._is_idle else self._folder.newest()) or ({}, None)
         self._header = header and upgrade.checkpoint_header(header)
         self.began_with: dict[str, Any] = self._header.get("began_with", {})
         self._older: upgrade.OlderRun | None = None
 
     def claim(self, plan: Plan, sink: Sink | None) -> Plan:
         """Refuses another run's checkpoint. The plan comes back with the stored chains' groups."""
-        identity = _identify(plan)
-        self._identity, began_as = identity.record, self._header.get("identity", identity.record)
-        # A run keeps the name that it began with, by which its sink knows it.
-        self._name: str = self._header.get("name") or name_of(began_as)
-        if changed := differences(upgrade.run_record(began_as, identity), identity.record):
-            raise ValueError(
-                f"The checkpoint in {self._folder.path} is of another run: it differs in "
-                f"{', '.join(changed)}. Use the same arguments, or a new checkpoint_dir."
-            )
+        self._plan = plan
+        if self._header:
+            began_as = upgrade.run_record(self._header["identity"], self._identity)
+            if changed := differences(began_as, self._identity.record):
+                raise ValueError(
+                    f"The checkpoint in {self._folder.path} is of another run: it differs in "
+                    f"{', '.join(changed)}. Use the same arguments, or a new checkpoint_dir."
+                )
         reached = self._header.get("reached", [])
         if self._header and upgrade.is_older(self._header):
             watched = list(_named(_outline_of_observables(plan), "")) * (not sink)
@@ -97,7 +103,7 @@ class Checkpointer:
             reached = self._older.reached.tolist()
         if sink and not sink.open(plan.schedule, plan.num_chains, self._name, reached):
             self.arrays, self._older, self._header = None, None, {}
-        if not self._header.get("finished"):
+        if not (self._header.get("finished") or self._is_idle):
             self._folder.try_writing()
         self.began_with = self.began_with | {"num_chains": plan.num_chains}
         groups = self._header.get("chain_groups", plan.layout.groups)
@@ -172,7 +178,7 @@ class Checkpointer:
             if signal:
                 raise _Interrupted
 
-        if progress.clock.step == 0:
+        if progress.clock.step == 0 and not self._is_idle:
             save(progress)
         while True:
             with interrupts.deferred() as signals, contextlib.suppress(_Interrupted):
@@ -190,14 +196,30 @@ class Checkpointer:
             else:
                 facts = facts._replace(drop=facts.drop.dtype.type(drop))
         header = {"finished": True, "tuned": list(facts.tuned)}
-        self._save(plan, progress._replace(chains=None), header, _named(facts, "facts"))
+        if not self._is_idle:
+            self._save(plan, progress._replace(chains=None), header, _named(facts, "facts"))
         return facts
 
     def write(self, header: dict[str, Any], arrays: Arrays) -> None:
-        identity = self._identity
+        identity, self._is_idle = self._identity.record, False
         header = header | {"identity": identity, "name": self._name, "began_with": self.began_with}
         self._folder.save(header, arrays, lambda old: old["identity"]["key"] == identity["key"])
         self._saved_at = time.monotonic()
+
+    @functools.cached_property
+    def _folder(self) -> Folder:
+        return Folder(self._directory)
+
+    @functools.cached_property
+    def _identity(self) -> Identity:
+        return _identify(self._plan)
+
+    @functools.cached_property
+    def _name(self) -> str:
+        """A run keeps the name that it began with, by which its sink knows it."""
+        return self._header.get("name") or name_of(
+            self._header.get("identity") or self._identity.record
+        )
 
     def _save(self, plan: Plan, progress: Progress, header: dict[str, Any], more: Arrays) -> None:
         reached = np.maximum(progress.inherited, progress.clock.step).tolist()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +20,6 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
 # Fields that change the function, with the one value that is implemented. Null is no change either.
 _FIXED = {
     "add_cross_attention": False,
-    "auto_map": {},  # names code to download and run
     "is_causal": True,
     "per_layer_config": {},
     "pruned_heads": {},
@@ -50,6 +50,7 @@ _NULLABLE = (
     "sliding_window",
 )
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_LONG_ROPE = "longrope", "su"
 Frequencies = tuple[float, ...]
 
 
@@ -76,6 +77,7 @@ class Architecture:
     score_scale: float | None = None  # in place of head_size ** -0.5
     score_cap: float | None = None
     logit_cap: float | None = None
+    rotation_scale: float | None = None  # of the rotated part of each query and key
 
     def __repr__(self) -> str:
         """It names stored runs. Defaults are left out, so that a new field renames none."""
@@ -105,6 +107,9 @@ def read_architecture(stored: Any) -> Architecture:
     for field, value in (_FIXED | dict.fromkeys(FAMILIES[name].refused, False)).items():
         if stored.get(field) not in (None, value):
             raise _not_implemented(field, stored[field])
+    merged, code = FAMILIES[name].merged_code, stored.get("auto_map")  # to download and run
+    if not all(merged and re.fullmatch(merged, str(x)) for x in jax.tree.leaves(code)):
+        raise _not_implemented("auto_map", code)
     try:
         return _architecture(name, _settings(FAMILIES[name], stored))
     except KeyError as error:
@@ -142,10 +147,11 @@ def _architecture(name: str, config: Config) -> Architecture:
     learned, bias = "positions" in family.modules, config.get("attention_bias", False)
     frequencies = functools.partial(_frequencies, family, config, head_size)
     scalar = _positive(config, "query_pre_attn_scalar")
+    max_length, rotation_scale = _long_rope(config, size("max_position_embeddings"))
     return Architecture(
         name,
         size("vocab_size"),
-        size("max_position_embeddings"),
+        max_length,
         layers,
         width,
         size("intermediate_size", 4 * width if learned else None),
@@ -164,7 +170,22 @@ def _architecture(name: str, config: Config) -> Architecture:
         scalar and scalar**-0.5,
         _positive(config, "attn_logit_softcapping"),
         _positive(config, "final_logit_softcapping"),
+        rotation_scale,
     )
+
+
+def _long_rope(config: Config, max_length: int) -> tuple[int, float | None]:
+    """The longest row, and the rotations' scale.
+
+    Past its original length LongRoPE turns by other factors, which depend on the rest of the batch.
+    """
+    rope = config.get("rope_scaling") or config.get("rope_parameters", {})
+    if rope.get("rope_type", rope.get("type")) not in _LONG_ROPE:
+        return max_length, None
+    original = {**rope, **config}["original_max_position_embeddings"]
+    stretch = max(rope.get("factor") or max_length / original, 1)
+    scale = rope.get("attention_factor") or (1 + np.log(stretch) / np.log(original)) ** 0.5
+    return min(original, max_length), float(scale)
 
 
 def _windows(family: Family, config: Config, layers: int) -> tuple[int | None, ...]:
@@ -206,6 +227,8 @@ def _frequencies(family: Family, config: Config, head_size: int, layer_type: str
         turns = found * {**rope, **config}["original_max_position_embeddings"] / (2 * np.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         found *= kept + (1 - kept) / rope["factor"]
+    elif kind in _LONG_ROPE and np.shape(rope.get("short_factor")) == found.shape:
+        found /= rope["short_factor"]
     elif kind != "default":
         raise _not_implemented(field, config[field])
     return tuple(found.tolist())

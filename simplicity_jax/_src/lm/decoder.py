@@ -132,6 +132,8 @@ def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
     reaches = [shape.reach(i) for i in range(shape.num_layers)]
     kinds = list(dict.fromkeys(reaches))
     tables = jax.tree.map(lambda *x: jnp.stack(x), *(_view(presence, *kind) for kind in kinds))
+    if scale := shape.rotation_scale:
+        tables = tables._replace(cos=scale * tables.cos, sin=scale * tables.sin)
 
     def norm(layer: Layer, name: str, x: Stream) -> Stream:
         return _norm(shape, layer[name], x) if name in layer else x

@@ -17,6 +17,7 @@ class Family:
     defaults: Config = dataclasses.field(default_factory=dict)
     fixed: Config = dataclasses.field(default_factory=dict)  # whatever config.json says
     refused: tuple[str, ...] = ()  # fields that are not implemented, if set
+    merged_code: str | None = None  # a pattern for the code in "auto_map" that transformers took in
     rms: bool = True  # whether norms have no bias, and keep the mean
     # How one tensor holds the query, key and value: in turn, or in turn within each head.
     fused: Literal["whole", "by_head"] = "whole"
@@ -89,7 +90,7 @@ _GPT_DEFAULTS = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5, "tie_word_embed
 _GEMMA_DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 _GEMMA_DEFAULTS |= {"head_dim": 256, "num_key_value_heads": 4, "query_pre_attn_scalar": 256}
 _GEMMA_DEFAULTS |= {"sliding_window": 4096}
-_QWEN_DEFAULTS = {"use_sliding_window": False, "sliding_window": 4096}
+_QWEN_DEFAULTS = {"use_sliding_window": False, "sliding_window": 4096, "num_key_value_heads": 32}
 
 FAMILIES = {
     "gemma2": Family(
@@ -178,8 +179,9 @@ FAMILIES = {
     "phi3": Family(
         _without(_LLAMA, *_QKV, "gate", "up")
         | {"qkv": "self_attn.qkv_proj", "gate_up": "mlp.gate_up_proj"},
-        defaults={"rms_norm_eps": 1e-5},
+        defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         fixed=_UNBIASED,
+        merged_code=r"(microsoft/[\w.-]+--)?((modeling|configuration)_phi3\.Phi3\w+|Xenova/gpt-4o)",
         refused=("layer_types",),
         partial_rotation=True,
         sliding=_every_layer,

@@ -1,5 +1,6 @@
 """The files of a model, from a folder or from the Hugging Face hub."""
 
+import errno
 import importlib
 import json
 import os
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 Source = str | os.PathLike[str]
+_OF_THE_DISK = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES
 
 
 def optional(name: str) -> ModuleType:
@@ -20,7 +22,7 @@ def optional(name: str) -> ModuleType:
 
 
 def fetch(source: Source, revision: str | None, name: str) -> pathlib.Path:
-    """Raises `FileNotFoundError` where the model has no such file, and else `ConnectionError`."""
+    """Raises `FileNotFoundError` where the model has no such file, and else another `OSError`."""
     if (folder := pathlib.Path(source).expanduser()).is_dir():
         if revision is not None:
             raise ValueError(f"revision applies to a name on the hub, and {source} is a folder.")
@@ -32,6 +34,10 @@ def fetch(source: Source, revision: str | None, name: str) -> pathlib.Path:
     absent = errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError
     try:
         return pathlib.Path(hub.hf_hub_download(str(source), name, revision=revision))
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{where} is gated. Accept its terms on the hub, and then log in with `hf auth login`."
+        ) from error
     except errors.LocalEntryNotFoundError as error:
         raise ConnectionError(
             f"{where} is no folder, and the hub could not be reached for its {name}: {error}"
@@ -41,6 +47,10 @@ def fetch(source: Source, revision: str | None, name: str) -> pathlib.Path:
             f"{where} is no folder, and the hub did not give its {name}: {error}"
         ) from error
     except Exception as error:  # the hub passes on those of whichever client it downloads with
+        if getattr(error, "errno", None) in _OF_THE_DISK:
+            raise OSError(
+                f"{name} of {where} could not be stored: {error}. Set HF_HOME to another folder."
+            ) from error
         raise ConnectionError(
             f"The download of {name} from {where} broke off: {error!r}. Try again."
         ) from error

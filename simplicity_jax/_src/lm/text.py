@@ -1,9 +1,12 @@
 """Text, JSON lines or tokens as sequences of one length."""
 
 import array
+import functools
+import itertools
 import os
 import pathlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Int
@@ -12,7 +15,7 @@ from simplicity_jax._src.core.checks import check_count, check_size
 from simplicity_jax._src.lm.decoder import PADDING, is_predicted
 from simplicity_jax._src.lm.documents import Ids, read_documents, token_rows
 from simplicity_jax._src.lm.hub import Source, load_tokenizer, special_token
-from simplicity_jax._src.lm.tokenizing import tokenize
+from simplicity_jax._src.lm.tokenizing import leading_tokens, tokenize
 
 
 def sequences(
@@ -21,7 +24,7 @@ def sequences(
     *,
     length: int = 128,
     revision: str | None = None,
-    start_token: bool = False,
+    start_token: bool | None = None,
     pack: bool = False,
 ) -> Int[np.ndarray, "sequence length"]:
     """Tokens for `loss` and `token_losses`. Each document is cut up, and its end padded with -1.
@@ -35,8 +38,9 @@ def sequences(
       length: tokens per sequence.
       revision: of the tokenizer, on the hub.
       start_token: begin every row with the model's start token, which counts towards `length`.
+        By default, text gets it if its tokenizer adds one, since the model was trained so.
       pack: join the documents with the model's end token, and drop what is left after the last
-        full row. With either option, the tokenizer adds no special tokens of its own.
+        full row. With either option True, the tokenizer adds no special tokens of its own.
 
     Example:
       >>> sj.lm.sequences(jnp.arange(7), length=4).tolist()
@@ -44,7 +48,7 @@ def sequences(
     """
     check_size(20, length=check_count("length", length, minimum=2))
     for option, value in {"start_token": start_token, "pack": pack}.items():
-        if not isinstance(value, bool | np.bool_):
+        if not isinstance(value, bool | np.bool_ | None):
             raise TypeError(f"{option} must be True or False; got {value!r}.")
         if value and tokenizer is None:
             raise ValueError(f"{option} needs tokenizer, the model that names its special tokens.")
@@ -54,16 +58,21 @@ def sequences(
     else:
         name, documents = "The array", token_rows(source, "source")
 
+    @functools.cache
+    def loaded() -> Any:
+        if tokenizer is None:
+            raise ValueError(f"{name} holds text. Pass tokenizer, a model's name or folder.")
+        return load_tokenizer(tokenizer, revision)
+
+    head = list(itertools.islice(documents := iter(documents), 1))
+    if start_token is None and head and isinstance(head[0], str):
+        start = leading_tokens(loaded())[:1]
+
     def tokenized() -> Iterator[Ids]:
-        loaded, as_given = None, not (start_token or pack)
-        for document in documents:
+        as_given = not (start_token or pack)
+        for document in itertools.chain(head, documents):
             if isinstance(document, str):
-                if tokenizer is None:
-                    raise ValueError(
-                        f"{name} holds text. Pass tokenizer, a model's name or folder."
-                    )
-                loaded = loaded or load_tokenizer(tokenizer, revision)
-                document = tokenize(loaded, document, special=as_given)
+                document = tokenize(loaded(), document, special=as_given)
             if not as_given:
                 document = document[document != PADDING]
             yield document[1:] if start and document[:1].tolist() == start else document

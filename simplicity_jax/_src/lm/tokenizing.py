@@ -1,5 +1,6 @@
 """A long text's tokens, in windows: a tokenizer holds hundreds of bytes for each character."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,13 @@ def tokenize(tokenizer: Any, text: str, special: bool = True) -> Int[np.ndarray,
             stop += stop - start
             window = encode(start, stop)
     return np.concatenate([*parts, window.ids[first:]])
+
+
+def leading_tokens(tokenizer: Any) -> list[int]:
+    """The special tokens that it puts before every text."""
+    found = tokenizer.encode("a 1")
+    added = itertools.takewhile(lambda owner: owner is None, found.sequence_ids)
+    return found.ids[: len(list(added))]  # type: ignore[no-any-return]
 
 
 def _joint(left: _Encoded, right: _Encoded, middle: slice) -> tuple[int, int] | None:

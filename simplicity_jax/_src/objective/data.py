@@ -9,7 +9,12 @@ from flax import struct
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.backend import bulk_key
-from simplicity_jax._src.core.checks import check_callable, check_count, count_examples
+from simplicity_jax._src.core.checks import (
+    check_callable,
+    check_count,
+    count_examples,
+    plain_examples,
+)
 from simplicity_jax._src.core.keys import KeyWords, as_key
 from simplicity_jax._src.objective.loaders import (
     MAX_EXAMPLES,
@@ -98,6 +103,7 @@ def open_data(data: Any, n: Any, batch_size: Any, full_batch: bool = False) -> t
     n = n if n is None else check_count("n", n)
     batch_size = batch_size if batch_size is None else check_count("batch_size", batch_size)
     feed: Feed = None
+    data = plain_examples(data)
     if not callable(data) and not is_loader(data, n):
         opened, feed = _open_arrays(data, n, batch_size, full_batch)
     elif full_batch and callable(data):
@@ -130,7 +136,7 @@ def open_data(data: Any, n: Any, batch_size: Any, full_batch: bool = False) -> t
 
 def read_once(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """`data` and `options` for several runs, since an iterable may not give its batches twice."""
-    n, sampler = options.get("n"), options.get("sampler")
+    data, n, sampler = plain_examples(data), options.get("n"), options.get("sampler")
     if n is None or callable(data) or not is_loader(data, check_count("n", n)):
         return data, options
     arrays, size = read_epoch(data, n)

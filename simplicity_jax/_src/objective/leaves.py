@@ -45,6 +45,8 @@ def trainable_leaves(params: Any) -> dict[str, Leaf]:
     trainable = {}
     for name, leaf in leaves.items():
         path, value = leaf.path, leaf.value
+        if hasattr(value, "named_parameters"):
+            raise TypeError("params holds a PyTorch module. Pass sj.from_torch(module).")
         owner = next((modules[path[:i]] for i in range(len(path)) if path[:i] in modules), None)
         if leaf.variable is not None or isinstance(owner, nnx.Module):
             is_weight = isinstance(leaf.variable, nnx.Param)

@@ -1,6 +1,5 @@
 """An iterable of batches, read once into arrays, so that its order cannot matter."""
 
-import itertools
 import math
 import shutil
 import sys
@@ -13,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.checks import count_examples
+from simplicity_jax._src.core.checks import count_examples, plain_examples
 
 MAX_EXAMPLES = 2**30  # so that index arithmetic stays within int32
 _MAX_BYTES = 2**36
 _MAX_BYTES_IN_MEMORY = 2**28
+_ROWS_LOOKED_UP = 4
 TOO_MUCH_DATA = (
     "Pass a function from a key to a batch, with n; or a random sample of the data as arrays, "
     "with the nbeta of the whole."
@@ -38,11 +38,9 @@ def is_loader(data: Any, n: int | None) -> bool:
 
 
 def read_epoch(loader: Iterable[PyTree], n: int) -> tuple[PyTree[np.ndarray], int]:
-    """The first `n` examples, and the size of the first batch."""
-    batches = iter(loader)
-    head = list(itertools.islice(batches, 1))
-    count = 0
-    for number, batch in enumerate(itertools.chain(head, batches)):
+    """Its `n` examples, and the size of the first batch."""
+    batches, count = map(plain_examples, loader), 0
+    for number, batch in enumerate(batches):
         size = count_examples(f"batch {number} of data", batch)
         check_unmasked(batch)
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batch)):
@@ -59,7 +57,11 @@ def read_epoch(loader: Iterable[PyTree], n: int) -> tuple[PyTree[np.ndarray], in
             columns[i][count : count + size] = x[: n - count]
         count += size
         if count >= n:
-            _check_nothing_left(loader, n, count, number + 1, first_size)
+            if _has_length(loader):
+                _check_length(loader, n, count, number + 1, first_size)
+            else:
+                rest = jax.tree.map(lambda x, used=size + n - count: x[used:], batch)
+                _check_repeats(rest if count > n else next(batches, ()), columns)
             return jax.tree.unflatten(jax.tree.structure(first), columns), min(first_size, n)
     advice = f"Pass n={count}, or keep the last, short batch." if count else "Pass a fresh one."
     raise ValueError(f"n is {n}, but data ran out of batches after {count} examples. {advice}")
@@ -90,8 +92,6 @@ def _needs_disk(batch: PyTree[np.ndarray], n: int) -> bool:
 
 
 def _allocate(like: np.ndarray, n: int, dtype: Any, on_disk: bool) -> np.ndarray:
-    if not jnp.issubdtype(dtype, jnp.number) and dtype != np.bool_:
-        raise TypeError(f"A batch of data holds an array of {dtype}. Keep only arrays of numbers.")
     shape = (n, *like.shape[1:])
     if not on_disk:
         return np.empty(shape, dtype)
@@ -109,16 +109,39 @@ def _check_alike(first: PyTree[np.ndarray], batch: PyTree[np.ndarray], number: i
         )
 
 
-def _check_nothing_left(loader: Any, n: int, count: int, num_read: int, batch_size: int) -> None:
-    """The start of a longer data set may be unlike the rest."""
+def _has_length(loader: Any) -> bool:
     try:
-        length = len(loader)
-    except TypeError:
-        return
+        return len(loader) >= 0
+    except TypeError:  # PyTorch's loader has the method even where its data set does not
+        return False
+
+
+def _check_repeats(rest: PyTree, columns: list[np.ndarray]) -> None:
+    """What follows the examples that were read must be more of the same, as in a second epoch."""
+    arrays, n = list(map(np.asarray, jax.tree.leaves(rest))), len(columns[0])
+    width = max(_MAX_BYTES_IN_MEMORY // max(sum(x[:1].nbytes for x in columns), 1), 1)
+
+    def is_among(start: int, row: tuple[np.ndarray, ...]) -> bool:
+        parts = (column[start : start + width] for column in columns)
+        equal = ((x == y) | (x != x) for x, y in zip(parts, row, strict=True))
+        return bool(np.all([x.reshape(len(x), -1).all(1) for x in equal], 0).any())
+
+    for row in list(zip(*arrays, strict=True))[-_ROWS_LOOKED_UP:]:
+        if not any(is_among(start, row) for start in range(0, n, width)):
+            raise ValueError(
+                f"n is {n}, but data goes on with other examples, and its start may be unlike the "
+                "rest. Pass the number of all as n. If they are random and endless, end data after "
+                "n examples, with itertools.islice. To set the temperature, pass nbeta."
+            )
+
+
+def _check_length(loader: Any, n: int, count: int, num_read: int, batch_size: int) -> None:
+    """The start of a longer data set may be unlike the rest."""
+    length = len(loader)
     if length == sys.maxsize or (count == n and num_read >= length):  # the first is Grain's repeat
         return
     if isinstance(loader, list):
-        held = str(sum(count_examples("a batch of data", batch) for batch in loader))
+        held = str(sum(count_examples("a batch of data", x) for x in plain_examples(loader)))
     else:  # counting them would take an epoch
         held = f"{'about ' * (num_read < length)}{count + (length - num_read) * batch_size}"
     raise ValueError(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,8 @@ LossFn = Callable[[Any, Any], ArrayLike | Weighted]
 Losses = Float[Array, " rows"]  # one per example, or one per microbatch if loss_fn gives a mean
 NON_FINITE_LOSS = (
     "loss_fn is not finite at params. Look for NaN or inf in params and data, and for "
-    "log(0) or a division by zero in loss_fn."
+    "log(0) or a division by zero in loss_fn. Under jit, a loss_fn that sums over its batch "
+    "gives NaN too."
 )
 NON_FINITE_GRADIENT = (
     "The gradient of loss_fn is not finite at params, though the loss is. Look for a norm or a "
@@ -108,7 +109,7 @@ class Objective(struct.PyTreeNode):
         return self.packing.unpack(scaled)
 
     def losses(self, weights: Weights, batch: Batch) -> Losses:
-        return self._in_parts(lambda part: (self._losses(weights, part[0]), {}), batch, None)[0]
+        return self._in_parts(lambda part: (self.losses_of(weights, part[0]), {}), batch, None)[0]
 
     def example_weights(self, weights: Weights, batch: Batch) -> Any:
         """(batch,) for a weighted loss, and else None."""
@@ -120,7 +121,7 @@ class Objective(struct.PyTreeNode):
         """The losses, and the gradient of their mean, or of their sum with these `shares`."""
 
         def differentiate(part: tuple[PyTree, Array]) -> tuple[Losses, Weights]:
-            losses, pull_back = jax.vjp(lambda w: self._losses(w, part[0]), weights)
+            losses, pull_back = jax.vjp(lambda w: self.losses_of(w, part[0]), weights)
             seeds = part[1].reshape(len(losses), -1).sum(1).astype(losses.dtype)
             return losses, self.model.masked(*pull_back(vary_like(seeds, losses)))
 
@@ -159,7 +160,22 @@ class Objective(struct.PyTreeNode):
         cost, losses, weights = jax.eval_shape(_survey, self, batch)
         return Survey(cost, len(losses), weights is not None)
 
-    def _losses(self, weights: Weights, examples: PyTree) -> Losses:
+    def trace(self, batch: Batch, observables: Sequence[Callable[[Any], Any]]) -> list[Any]:
+        """The programs of the loss and of each observable, free of how the weights are packed."""
+        weights, dtype = jax.eval_shape(self.unpack, self.origin), self.arithmetic.compute_dtype
+        rest, data = self.model.replace(weights={}, masks={}), self.data
+        if data.indexed:  # the same wherever the examples are held
+            examples = jax.eval_shape(Data.examples, data, batch)
+            data, batch = data.replace(source=None), Batch(examples=examples)
+
+        def loss(fn: LossFn, rest: Model, weights: Weights, data: Data, batch: Batch) -> Any:
+            return _call_loss(fn, rest, weights, data.examples(batch), dtype)
+
+        with self.arithmetic.precision():
+            programs = [jax.make_jaxpr(loss)(self.fn, rest, weights, data, batch)]
+            return programs + [jax.make_jaxpr(Model.call)(rest, fn, weights) for fn in observables]
+
+    def losses_of(self, weights: Weights, examples: PyTree) -> Losses:
         losses = _losses(self.replace(mean_weight=None), weights, examples)[0]
         return losses if self.mean_weight is None else losses / self.mean_weight
 

@@ -1,14 +1,14 @@
-"""The one pass that finds the mean weight of an example, by which weighted losses are divided."""
+"""Making the loss a mean over examples: weighted losses are divided, and a sum is refused."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from simplicity_jax._src.core.checks import Scalar
-from simplicity_jax._src.core.control import for_each, is_traced, vary_like
+from simplicity_jax._src.core.control import for_each, is_traced, like, vary_like
 from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.objective.data import Batch, Feed
 from simplicity_jax._src.objective.model import depends
@@ -16,12 +16,16 @@ from simplicity_jax._src.objective.objective import Objective
 from simplicity_jax._src.objective.passes import fold_over_data
 
 _MOST_SAMPLED = 2**16  # examples, where data cannot be passed over
+_EXAMPLES_DOUBLED = 4
 
 
 def weigh(objective: Objective, feed: Feed, first: Batch) -> Objective:
     """The objective with its `mean_weight`, if its loss is weighted. `first` is any batch."""
-    if objective.mean_weight is not None or not objective.survey(first).weighted:
+    if objective.mean_weight is not None:
         return objective
+    if not (survey := objective.survey(first)).weighted:
+        is_reduced = survey.num_losses != objective.data.batch_size
+        return _refuse_a_sum(objective, first) if is_reduced else objective
     if depends(lambda w: objective.example_weights(w, first), objective.origin):
         raise ValueError("The weights of sj.weighted depend on params. Take them from the batch.")
     mean = _mean_weight(objective, feed) if feed else _compiled_mean_weight(objective, None)
@@ -30,6 +34,40 @@ def weigh(objective: Objective, feed: Feed, first: Batch) -> Objective:
             "The weights of sj.weighted must be finite, never negative, and not all zero."
         )
     return objective.replace(mean_weight=mean)
+
+
+def _refuse_a_sum(objective: Objective, batch: Batch) -> Objective:
+    try:
+        is_sum = _grows_with_batch(objective, batch)
+    except (TypeError, ValueError):  # loss_fn takes only one size of batch
+        return objective
+    if is_traced(is_sum):
+        return objective.replace(mean_weight=jnp.where(is_sum, np.nan, 1))
+    if is_sum:
+        raise ValueError(
+            "loss_fn returns a sum over its batch, so the result would depend on the batch's size. "
+            "Return one loss for each example, or their mean."
+        )
+    return objective
+
+
+@jit_for_recent
+def _grows_with_batch(objective: Objective, batch: Batch) -> Bool[Array, ""]:
+    """Whether a move of the weights changes the loss more if each example is there twice."""
+    once = jax.tree.map(lambda x: x[:_EXAMPLES_DOUBLED], objective.data.examples(batch))
+    twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), once)
+
+    def losses(reach: Scalar) -> Float[Array, " 2"]:
+        moved = jax.tree.map(
+            lambda w: w + reach * jnp.cos(jnp.arange(w.size, dtype=w.dtype)).reshape(w.shape),
+            objective.origin,
+        )
+        moved = like(objective.origin, moved)
+        return jnp.stack([objective.losses_of(moved, x)[0] for x in (once, twice)])
+
+    here, there = jax.lax.map(losses, np.float32([0, 0.1]))
+    rise, rounding = abs(there - here), 16 * objective.resolution * abs(there).max()
+    return (rise[1] > 1.2 * rise[0] + rounding) & jnp.isfinite(rise).all()
 
 
 def _mean_weight(objective: Objective, feed: Feed) -> Scalar:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from simplicity_jax._src.core.checks import check_choice, count_examples
+from simplicity_jax._src.core.checks import check_choice, count_examples, plain_examples
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.files import local_path
 from simplicity_jax._src.core.progress import progress_bar
@@ -80,7 +80,7 @@ def study(
       >>> found.llc.round().values.ravel().tolist()
       [1.0, 2.0]
     """
-    _check(key, models, by, probes, executor, options)
+    _check(key, models, by, probes := plain_examples(probes), executor, options)
     check_choice("dry_run", dry_run, (True, False))
     sources, sets = grid.read_axes(key, loss_fn, models, data, options)
     watched = None if probes is None else Probes(probes)

@@ -20,6 +20,7 @@ import numpy as np
 
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.progress import Bar
+from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.io import upgrade
 from simplicity_jax._src.io.identity import Identity, Record, fingerprint
 from simplicity_jax._src.llc.analyses.calibration import Calibration
@@ -32,6 +33,7 @@ from simplicity_jax._src.study import folder, grid, jobs
 from simplicity_jax._src.study.cost import Cost, rehearse
 from simplicity_jax._src.study.grid import WHOLE, By, Checkpoint, Label
 from simplicity_jax._src.study.jobs import Cell, Job, Outcome
+from simplicity_jax._src.study.sending import submitted
 
 _FEWEST_JOBS = 64  # past that many cells, a job takes several and so loads and compiles less often
 _CALIBRATED_GAMMA = Relative(100.0)  # typical, for a forecast
@@ -50,6 +52,7 @@ class Subject(NamedTuple):
     shape: Any  # equal for models that share their programs
     probes: str | None
     is_finite: bool
+    weights: str  # their digest
 
 
 class Study:
@@ -119,6 +122,11 @@ class Study:
             self.bar.count(0, len(self.checkpoints) * len(self.parts) * len(self.data))
         if not self.subjects:
             raise next(iter(self.unread.values()))
+        alike: dict[str, list[str]] = {}
+        for step, subject in self.subjects.items():
+            alike.setdefault(subject.weights, []).append(str(step))
+        if repeats := [" = ".join(steps) for steps in alike.values() if len(steps) > 1]:
+            warn(f"These models hold the same weights: {'; '.join(repeats)}. Check their files.")
         first = next(iter(self.subjects))
         for data in self.data:
             self._plan(Cell(first, next(iter(self.subjects[first].parts)), data), self.work.options)
@@ -143,10 +151,11 @@ class Study:
             self.bar.begin("calibrating")
             self._load.cache_clear()
             with quietly():
-                executor = self._executor
-                found = (
-                    executor.submit(jobs.run_search, search).result() if executor else search.run()
-                )
+                if self._executor:
+                    with submitted(self._executor, [search]) as (future,):
+                        found = future.result()
+                else:
+                    found = search.run()
         if found is not None:
             self.adopt(found)
 
@@ -182,7 +191,7 @@ class Study:
         due = [cells[0] for cells in missing.values()]
         self.bar.count(len(self.cells) - len(due), len(self.cells))
         self.bar.begin("compiling")
-        for outcome in self._on_executor(due) if self._executor else self._in_turn(due):
+        for outcome in self._on_executor(due) if self._executor and due else self._in_turn(due):
             stem = self.stem(outcome.cell)
             if outcome.result is not None:
                 folder.save(stem, outcome.result, {"seconds": outcome.seconds})
@@ -242,7 +251,7 @@ class Study:
         shape = tuple((np.shape(x), getattr(x, "dtype", None)) for x in jax.tree.leaves(model))
         probes = checkpoint.probes
         drawn = f"{type(probes).__name__} {fingerprint(probes.examples)}" if probes else None
-        return Subject(problems, parts, programs, shape, drawn, is_finite)
+        return Subject(problems, parts, programs, shape, drawn, is_finite, record["params"])
 
     def _plan(self, cell: Cell, options: dict[str, Any] | None = None) -> Plan:
         """With no `options`, only the problem's."""
@@ -314,27 +323,23 @@ class Study:
         """It asks a future only for `done` and `result`, which submitit's jobs have too."""
         self._load.cache_clear()
         self.bar.begin("waiting for workers")
-        began, total, running = time.monotonic(), len(self.cells), []
+        began, total, done = time.monotonic(), len(self.cells), 0
         files = {folder.file_of(self.stem(cell), ".npz").name for cell in due}
-        with quietly():  # threads that share the warning filters can leave them changed
-            try:
-                for job in self._jobs(due, math.ceil(len(due) / _FEWEST_JOBS)):
-                    running.append((self._executor.submit(jobs.run_job, job), list(job.cells)))
-                done = 0
-                while running:
-                    for entry in [entry for entry in running if entry[0].done()]:
-                        running.remove(entry)
-                        yield from _outcomes(*entry)
-                    ended = len(due) - sum(len(cells) for _, cells in running)
-                    if (now := max(ended, len(files & set(os.listdir(self.store.path))))) > done:
-                        done = now
-                        self.bar.begin("")
-                        self.bar.count(total - len(due) + done, total)
-                        self.bar.expect((time.monotonic() - began) * (len(due) / done - 1))
-                    time.sleep(min(_POLL + (time.monotonic() - began) / 100, 5) if running else 0)
-            finally:
-                for future, _ in running:
-                    future.cancel()
+        sent = list(self._jobs(due, math.ceil(len(due) / _FEWEST_JOBS)))
+        # Threads that share the warning filters can leave them changed.
+        with quietly(), submitted(self._executor, sent) as futures:
+            running = [(future, list(job.cells)) for future, job in zip(futures, sent, strict=True)]
+            while running:
+                for entry in [entry for entry in running if entry[0].done()]:
+                    running.remove(entry)
+                    yield from _outcomes(*entry)
+                ended = len(due) - sum(len(cells) for _, cells in running)
+                if (now := max(ended, len(files & set(os.listdir(self.store.path))))) > done:
+                    done = now
+                    self.bar.begin("")
+                    self.bar.count(total - len(due) + done, total)
+                    self.bar.expect((time.monotonic() - began) * (len(due) / done - 1))
+                time.sleep(min(_POLL + (time.monotonic() - began) / 100, 5) if running else 0)
 
     def _seconds_if_shown(self, cells: list[Cell]) -> dict[Cell, float]:
         """For the bar. A cell that cannot be rehearsed fails in its turn, with its cause."""

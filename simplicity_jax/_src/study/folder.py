@@ -1,21 +1,15 @@
 """A study's folder. Files are named by what they depend on, and appear whole or not at all."""
 
 import contextlib
-import errno
 import json
 import os
 import pathlib
 import re
-import sys
-from collections.abc import Iterator
 from typing import Any
 
-from simplicity_jax._src.core.files import VERSION, replace_atomically
+from simplicity_jax._src.core.files import VERSION, lock, replace_atomically
 from simplicity_jax._src.io import results
 from simplicity_jax._src.io.identity import Record, differences, name_of
-
-if sys.platform != "win32":
-    import fcntl
 
 FORMAT_VERSION = 1
 _VERSIONS = {"study_format_version": FORMAT_VERSION, "library_version": VERSION}
@@ -27,7 +21,7 @@ def digest_of(record: Record) -> str:
 
 
 class StudyFolder:
-    """No file is overwritten by a different one, so any number of studies can share it."""
+    """No result is overwritten by a different one, so any number of studies can share it."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
@@ -44,17 +38,20 @@ class StudyFolder:
     def problem(self, record: Record, keep: bool) -> str:
         """The name of a model with its loss and data.
 
-        A function is known by its values, which differ between devices by rounding. So the first
-        record that agrees with this one gives the name.
+        A function's values differ between devices, and its program between releases of JAX. So
+        the first record that agrees with this one gives the name, and learns its program.
         """
-        exact = digest_of(record)
+        exact, programs = digest_of(record), record["programs"]
+        functions = digest_of({"values": record["probes"], "traced": programs})
         for path in sorted(self.path.glob(f"problems/{exact}-*.json")):
-            if not differences(_read_json(path)["identity"], record):
+            if not differences(stored := _read_json(path)["identity"], record):
+                known = stored.get("programs", {})
+                if keep and programs.keys() - known:
+                    _write_json(path, {"identity": stored | {"programs": known | programs}})
                 return path.stem
-        name = f"{exact}-{digest_of({'values': record['probes']})}"
         if keep:
-            _write_json(self.path / "problems" / f"{name}.json", {"identity": record})
-        return name
+            _write_json(self.path / "problems" / f"{exact}-{functions}.json", {"identity": record})
+        return f"{exact}-{functions}"
 
     def stem(self, digest: str, *labels: Any) -> pathlib.Path:
         """Of a cell's files. Its digest finds them, whatever the axes were called."""
@@ -89,28 +86,9 @@ def save_failure(stem: pathlib.Path, cause: str, traceback: str) -> None:
     _write_json(file_of(stem, ".failed.json"), {"cause": cause, "traceback": traceback})
 
 
-@contextlib.contextmanager
-def locked(stem: pathlib.Path) -> Iterator[bool]:
-    """Waits for any other worker on this cell. A lock ends with its process, however that ends.
-
-    Gives False on a file system that has no locks.
-    """
-    path = stem.parent / ".locks" / stem.name[-16:]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        yield _lock(file)
-
-
-def _lock(file: Any) -> bool:
-    if sys.platform == "win32":
-        return False
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        return False
-    return True
+def locked(stem: pathlib.Path) -> contextlib.AbstractContextManager[bool]:
+    """Waits for any other worker on this cell."""
+    return lock(stem.parent / ".locks" / stem.name[-16:])
 
 
 def _plain(label: Any) -> str:

@@ -16,7 +16,8 @@ import jax
 from simplicity_jax._src.io import results
 from simplicity_jax._src.llc.analyses.calibrate import calibrate
 from simplicity_jax._src.llc.analyses.calibration import Calibration
-from simplicity_jax._src.llc.estimate import estimate_llc, quietly, with_defaults
+from simplicity_jax._src.llc.estimate import estimate_llc, quietly
+from simplicity_jax._src.llc.resuming import Scratch
 from simplicity_jax._src.study import folder
 from simplicity_jax._src.study.grid import By, Checkpoint, DataSet, Label, parts_of
 from simplicity_jax._src.study.probes import Probes
@@ -47,7 +48,6 @@ class _Memory:
 
     loss_fn: Any  # each job unpickles another copy, which would compile again
     sampler: Any
-    seconds: float = float("inf")  # that the last cell took
 
 
 _MEMORIES: collections.OrderedDict[str, _Memory] = collections.OrderedDict()
@@ -95,12 +95,17 @@ class Job:
     probes: Probes | None
     cells: dict[Cell, tuple[pathlib.Path, dict[str, Any]]]  # each one's stem, and its notes
 
+    def run(self) -> list[Outcome]:
+        return list(self.outcomes())
+
     def outcomes(self) -> Iterator[Outcome]:
         load = functools.cache(Checkpoint(self.source, {}, None).load)
         for cell, (stem, notes) in self.cells.items():
             try:
                 yield self._run(cell, stem, notes, load())
             except Exception as error:  # whatever it is, the other cells go on
+                if type(error).__module__.startswith("submitit"):  # the job's time is up
+                    raise
                 yield failure(cell, error)
 
     def _run(self, cell: Cell, stem: pathlib.Path, notes: dict[str, Any], model: Any) -> Outcome:
@@ -108,7 +113,7 @@ class Job:
         options = work.options_for(model, cell.part, self.data)
         problem = work.key, memory.loss_fn, model, self.data.examples
 
-        def compute(chains: pathlib.Path | None) -> Any:
+        def compute(chains: Scratch | None) -> Any:
             given: Any = options | {"checkpoint_dir": chains}
             with quietly():
                 if self.probes is None:
@@ -117,10 +122,7 @@ class Job:
 
         if not work.stores:
             return Outcome(cell, jax.device_get(compute(None)), time.monotonic() - began)
-        # Saving chains costs seconds, and is of no use in a cell that ends before a save is due.
-        is_long = memory.seconds >= with_defaults(options)["checkpoint_every"]
-        if _once(stem, notes, compute, is_long, lambda: is_stored(stem, self.probes)):
-            memory.seconds = time.monotonic() - began
+        _once(stem, notes, compute, lambda: is_stored(stem, self.probes))
         return Outcome(cell, None, time.monotonic() - began)
 
 
@@ -138,31 +140,22 @@ class Search:
     def run(self) -> Calibration:
         work = self.work
 
-        def compute(chains: pathlib.Path | None) -> Calibration:
+        def compute(chains: Scratch | None) -> Calibration:
             first, *others = (Checkpoint(x, {}, None).load() for x in self.sources)
             options = work.options_for(first, self.part, self.data)
             for name in ("localization", "burn_in", "tolerance", "thin"):
                 options.pop(name, None)
             options |= {"others": others, "checkpoint_dir": chains}
-            with warnings.catch_warnings(
-                action="ignore", category=RuntimeWarning
-            ):  # it is reported
+            # The study reports them.
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 return calibrate(
                     work.key, work.memory.loss_fn, first, self.data.examples, **options
                 )
 
         if not work.stores:
             return compute(None)
-        _once(self.stem, self.notes, compute, True, lambda: is_stored(self.stem, None))
+        _once(self.stem, self.notes, compute, lambda: is_stored(self.stem, None))
         return results.load(folder.file_of(self.stem, ".npz"))  # type: ignore[no-any-return]
-
-
-def run_job(job: Job) -> list[Outcome]:
-    return list(job.outcomes())
-
-
-def run_search(search: Search) -> Calibration:
-    return search.run()
 
 
 def is_stored(stem: pathlib.Path, probes: Probes | None) -> bool:
@@ -177,17 +170,15 @@ def failure(cell: Cell, error: BaseException) -> Outcome:
 def _once(
     stem: pathlib.Path,
     notes: dict[str, Any],
-    compute: Callable[[pathlib.Path | None], Any],
-    is_long: bool,
+    compute: Callable[[Scratch | None], Any],
     is_done: Callable[[], bool],
-) -> bool:
-    """Computes and stores, unless another worker has. Says whether this one did."""
+) -> None:
+    """Computes and stores, unless another worker has."""
     chains = folder.file_of(stem, ".chains")
     with folder.locked(stem) as is_alone:
-        if is_due := not is_done():
+        if not is_done():
             began = time.monotonic()
-            result = compute(chains if is_alone and (is_long or chains.exists()) else None)
+            result = compute(Scratch(chains) if is_alone else None)
             folder.save(stem, result, notes | {"seconds": time.monotonic() - began})
         if is_alone:
             shutil.rmtree(chains, ignore_errors=True)
-    return is_due

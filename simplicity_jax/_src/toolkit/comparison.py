@@ -12,11 +12,11 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.degree.result import EDResult
+from simplicity_jax._src.io.quantity import agreements, differences
 from simplicity_jax._src.io.studies import Result
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.statistics import Draws, mean, standard_error
 
-_ED_PRECISION = {"num_paths", "matmul_precision"}  # the other settings define the quantity
 _TWO_ERRORS = 0.0455  # the chance of a normal value beyond two standard errors
 
 
@@ -52,7 +52,7 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
 
     alike = jnp.asarray(True)
     for result in every[1:]:
-        for same in _agreements(every[0], result).values():
+        for same in agreements(every[0], result).values():
             alike &= same
     if not is_traced(every) and not alike.all():
         changed = dict.fromkeys(name for x in every for name in differences(every[0], x))
@@ -62,31 +62,11 @@ def compare(first: Result | Sequence[Result], second: Result | Sequence[Result])
     return Comparison(difference, stderr, differs, ok)
 
 
-def differences(first: Any, second: Result) -> list[str]:
-    """The settings by which two results are of different quantities."""
-    if type(first) is not type(second) or len({np.shape(x.ok) for x in (first, second)} - {()}) > 1:
-        return []
-    return [name for name, same in _agreements(first, second).items() if not np.all(same)]
-
-
 def reading(result: Any) -> tuple[Any, Any, Any]:
     """The value, its standard error and `ok`."""
     if isinstance(result, Result):
         return result.ed if isinstance(result, EDResult) else result.llc, result.stderr, result.ok
     return result, 0.0, True
-
-
-def _agreements(first: Any, second: Any) -> dict[str, Any]:
-    if isinstance(first, EDResult):
-        names = sorted(first.settings.keys() - _ED_PRECISION)
-        return {name: first.settings[name] == second.settings.get(name) for name in names}
-    xp = jnp if is_traced(first, second) else np  # which has nothing to compile
-    kind = xp.equal(first.relative, second.relative)
-    return {
-        "localization": kind & xp.isclose(first.localization, second.localization, 1e-5, 0),
-        "nbeta": xp.isclose(first.nbeta, second.nbeta, 1e-5, 0),
-        "baseline": xp.asarray(first.settings["baseline"] == second.settings["baseline"]),
-    }
 
 
 def _of_pair(first: Any, second: Any) -> tuple[Scalar, Scalar, Bool[Array, ""]]:

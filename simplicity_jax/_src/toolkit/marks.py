@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from simplicity_jax._src.io.quantity import differences
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.toolkit.comparison import differences
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,9 +1,13 @@
 """A PyTorch module as a pytree that JAX can call, through torchax."""
 
 import copy
+import functools
+import hashlib
 import importlib
-from collections.abc import Callable
-from types import ModuleType
+import io
+import pickle
+from collections.abc import Callable, Hashable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -15,13 +19,31 @@ from jaxtyping import Array, PyTree
 from simplicity_jax._src.core.control import is_traced
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+_PADDING = "padding_row"
+_PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash"}  # of a model from transformers
 
 
 class _Forward:
-    """The module as a function of its tensors, compared with PyTorch when it is first called."""
+    """The module as a function of its tensors, compared with PyTorch when it is first called.
 
-    def __init__(self, module: Any, tensors: dict[str, Any]) -> None:
-        self._module, self._tensors, self._is_checked = module, tensors, False
+    Those of modules that differ only in their tensors' values are equal, and so compile once.
+    """
+
+    def __init__(self, module: Any, tensors: dict[str, Any], names: dict[str, str]) -> None:
+        """`names` gives, for each place in the module, the name of the tensor that lies there."""
+        self._module, self._tensors, self._names, self._is_checked = module, tensors, names, False
+        self._paddings = {
+            _join(prefix, "weight"): (_join(prefix, _PADDING), part.padding_idx)
+            for prefix, part in module.named_modules()
+            if _join(prefix, _PADDING) in tensors
+        }
+        self._structure = _structure(module, tensors)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Forward) and self._structure == other._structure
+
+    def __hash__(self) -> int:
+        return hash(self._structure)
 
     def __call__(self, arrays: dict[str, Array], inputs: Inputs) -> Any:
         if not self._is_checked:
@@ -33,9 +55,14 @@ class _Forward:
     def _run(self, arrays: dict[str, Array], inputs: Inputs) -> Any:
         torch, torchax = _libraries()
         env = torchax.default_env()
-        tensors, (args, kwargs) = env.j2t_iso(_map_arrays(jnp.asarray, (arrays, inputs)))
+        placed = {place: jnp.asarray(arrays[name]) for place, name in self._names.items()}
+        # PyTorch never trains the row that a lookup gives for padding, so it must not move.
+        for place, (name, row) in self._paddings.items():
+            placed[place] = placed[place].at[row].set(arrays[name])
+        tensors, (args, kwargs) = env.j2t_iso(_map_arrays(jnp.asarray, (placed, inputs)))
         with env, torch.device("jax"):  # the device of tensors that the module makes
-            return env.t2j_iso(torch.func.functional_call(self._module, tensors, args, kwargs))
+            call = functools.partial(torch.func.functional_call, tie_weights=False)
+            return env.t2j_iso(call(self._module, tensors, args, kwargs))
 
     def _check(self, inputs: Inputs) -> None:
         """Some of torchax's operations give other numbers than PyTorch's, and raise no error."""
@@ -86,27 +113,69 @@ def from_torch(module: Any) -> TorchModel:
     """A copy of a `torch.nn.Module` in evaluation mode, as a pytree to pass as `params`.
 
     Its weights are the parameters that require gradients, at paths such as "params/fc/weight".
-    Tied weights stay tied. Buffers and frozen parameters are held fixed. The first call compares
-    its outputs with PyTorch's, and raises `ValueError` if they differ. Needs the `torch` extra.
+    Tied weights stay tied. Buffers, frozen parameters and an embedding's row for padding are held
+    fixed. The first call compares its outputs with PyTorch's, and raises `ValueError` if they
+    differ. Needs the `torch` extra.
     """
     torch, torchax = _libraries()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module; got {type(module).__name__}.")
-    module = copy.deepcopy(module).cpu().eval()
+    # What weight_norm and pruning compute from the parameters cannot be copied as it is.
+    derived = {id(x): x.detach().clone() for x in _places(module).values() if not x.is_leaf}
+    module = copy.deepcopy(module, derived).cpu().eval()
     weights = {name: x for name, x in module.named_parameters() if x.requires_grad}
     if not weights:
         raise ValueError(
             "No parameter of module requires gradients, so it has no weights. Call "
             "module.requires_grad_() first."
         )
-    fixed = {name: x for name, x in module.named_parameters() if not x.requires_grad}
-    fixed |= dict(module.named_buffers())
-    for prefix, part in module.named_modules():  # tensors that are plain attributes
-        found = {name: x for name, x in vars(part).items() if isinstance(x, torch.Tensor)}
-        fixed |= {f"{prefix}.{name}".lstrip("."): x for name, x in found.items()}
+    places, owners = _places(module), {id(x): name for name, x in weights.items()}
+    names = {place: owners.setdefault(id(x), place) for place, x in places.items()}
+    fixed = {name: places[name] for name in names.values() if name not in weights}
+    for prefix, part in module.named_modules():
+        if isinstance(part, torch.nn.Embedding):
+            part.scale_grad_by_freq = False  # the chains need the true gradient
+            if part.padding_idx is not None and _join(prefix, "weight") in places:
+                fixed[_join(prefix, _PADDING)] = part.weight[part.padding_idx].detach()
     arrays = torchax.default_env().t2j_copy([weights, fixed])
     params, constants = (traverse_util.unflatten_dict(x, sep=".") for x in arrays)
-    return TorchModel(params, constants, _Forward(module, weights | fixed))
+    return TorchModel(params, constants, _Forward(module, weights | fixed, names))
+
+
+def _places(module: Any) -> dict[str, Any]:
+    """Parameters, buffers and plain tensors. A submodule with two names counts once."""
+    return {
+        _join(prefix, name): x
+        for prefix, part in module.named_modules()
+        for name, x in (part._parameters | part._buffers | vars(part)).items()
+        if isinstance(x, _libraries()[0].Tensor)
+    }
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}".lstrip(".")
+
+
+def _structure(module: Any, tensors: dict[str, Any]) -> Hashable:
+    """A digest of all that the module holds, but for the tensors' values. It is never read back."""
+    names, written = {id(x): name for name, x in tensors.items()}, io.BytesIO()
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, x: Any) -> Any:
+            if id(x) in names:
+                return names[id(x)], str(x.shape), str(x.dtype)
+            if type(x) is dict and _PROVENANCE & x.keys():
+                return [(key, value) for key, value in x.items() if key not in _PROVENANCE]
+            # By identity, since a notebook can define another under the same name.
+            return id(x) if isinstance(x, type | FunctionType) else None
+
+    writer = Writer(written)
+    writer.fast = True  # equal strings are then written alike, whether or not they are one object
+    try:
+        writer.dump(module)
+    except Exception:  # it holds something that cannot be compared
+        return object()
+    return hashlib.sha256(written.getvalue()).digest()
 
 
 def _map_arrays(function: Callable[[Any], Any], tree: PyTree) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from simplicity_jax._src.io.quantity import differences
 from simplicity_jax._src.io.studies import Result
 from simplicity_jax._src.llc.judging.result import LLCResult
-from simplicity_jax._src.toolkit.comparison import compare, differences, reading
+from simplicity_jax._src.toolkit.comparison import compare, reading
 
 _SAME_ARITHMETIC = 1e-5  # relative rounding
 _OTHER_ARITHMETIC = 1e-2  # as between a CPU and an accelerator's bfloat16 products

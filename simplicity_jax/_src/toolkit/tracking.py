@@ -16,10 +16,11 @@ from simplicity_jax._src.core.reporting import flat_metrics, warn
 from simplicity_jax._src.io import training
 from simplicity_jax._src.io.folder import as_folder
 from simplicity_jax._src.io.history import HistoryFile, weights_fingerprint
+from simplicity_jax._src.io.quantity import differences
 from simplicity_jax._src.io.studies import History, Result, flat_history, flat_row
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.walk import CHOOSES_GAMMA
-from simplicity_jax._src.toolkit.comparison import differences, reading
+from simplicity_jax._src.toolkit.comparison import reading
 from simplicity_jax._src.toolkit.repeats import changes, other_settings, reproduces
 
 Row = dict[str, Any]  # name to result

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from simplicity_jax._src.core.checks import check_size, widen
 from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.io.quantity import agreements
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.statistics import resample, standard_error
 
@@ -131,7 +132,7 @@ def susceptibility(
 
     Args:
       component: a run whose `mask` is C, or the store that `lm.record_losses` wrote of one.
-      full: a run in which all weights move, at the same localization and nbeta.
+      full: a run in which all weights move, at the same localization, nbeta and baseline.
       loss: the name of both runs' scalar observable L.
       probes: the name of both runs' observable l_x, of any shape. The result has that shape.
       baseline: L(m), where m is what `component` is measured from. By default, the observable's
@@ -209,14 +210,11 @@ def _at_baseline(run: Any, loss: str) -> Any:
 
 def _check_one_posterior(component: Any, full: Any) -> None:
     """The plain call chooses gamma for each mask anew."""
-    for name in ("localization", "relative", "nbeta"):
-        one, other = (getattr(run, name, None) for run in (component, full))
-        if one is None or other is None or is_traced(one, other):
-            continue
-        if not np.allclose(one, other, 1e-5, 0):
+    for name, same in agreements(component, full).items():
+        if not is_traced(same) and not np.all(same):
             raise ValueError(
-                f"The two runs differ in {'nbeta' if name == 'nbeta' else 'localization'}. Run the "
-                "component with localization=full.gamma and nbeta=full.nbeta."
+                f"The two runs differ in {name}. Run the component with localization=full.gamma, "
+                "nbeta=full.nbeta and the same baseline."
             )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from simplicity_jax._src.core.checks import check_callable, count_examples
+from simplicity_jax._src.core.checks import check_callable, count_examples, plain_examples
 from simplicity_jax._src.llc.estimate import estimate_llc
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.objective.model import TRAINING_MODE, depends
@@ -42,7 +42,7 @@ def numpyro_llc(
     from numpyro.distributions import biject_to  # slow to import
 
     check_callable("model", model, "that calls numpyro.sample")
-    n, plates = count_examples("data", data), []
+    n, plates = count_examples("data", data := plain_examples(data)), []
     held: set[str] = set()  # the mutable sites
 
     def value(name: str) -> PyTree:

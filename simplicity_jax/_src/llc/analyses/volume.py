@@ -18,6 +18,7 @@ from simplicity_jax._src.core.checks import (
     check_positive,
     check_size,
     count_examples,
+    plain_examples,
 )
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
@@ -100,7 +101,7 @@ def volume_llc(
     """
     key, radius = check_key(key), check_positive("radius", radius)
     check_choice("baseline", baseline, ("mode", "start"))
-    whole, _ = open_data(data, None, count_examples("data", data))
+    whole, _ = open_data(data, None, count_examples("data", plain_examples(data)))
     objective, _ = build_objective(loss_fn, params, select_weights(mask, params), whole)
     objective = weigh(objective, None, Batch())
     size = optax.tree.size(objective.origin)
