@@ -50,7 +50,7 @@ def test_stopping_by_itself_leaves_the_error_honest(batch_size):
     exact = exact_llc(np.linalg.eigvalsh(x.T @ x / 256), 256 / np.log(256))
     options = {"sampler": None, "num_steps": None, "num_chains": None, "batch_size": batch_size}
     results = [
-        run_regression(optimum, (x, y), key=key, **options) for key in jax.random.split(KEY, 30)
+        run_regression(optimum, (x, y), key=key, **options) for key in jax.random.split(KEY, 50)
     ]
     misses = np.array([float(x.check().llc) - exact for x in results])
     assert np.sqrt(np.mean(misses**2)) < 0.025 * exact

@@ -141,7 +141,7 @@ def test_chains_survive_a_curvature_that_grows(batch_size):
     assert free.llc == pytest.approx(problem.answer()[0], rel=0.07)
 
 
-def test_one_chains_error_covers_the_answer():
+def test_one_chains_error_covers_the_answer(optimised):
     problem = polynomial(lambda a, b: a**2 + b**4, 0, 0)
     exact, _ = problem.answer()
     results = [

@@ -70,7 +70,7 @@ def test_rare_features(batch_size):
     assert not result.ok or result.llc == pytest.approx(problem.answer()[0], rel=0.05)
 
 
-def test_a_teacher_whose_narrowest_layer_is_slow():
+def test_a_teacher_whose_narrowest_layer_is_slow(optimised):
     """Its 145 weights do not show in `explored`, and decide the value. Gibbs sampling gives 103."""
     teacher = sj.dln.make_teacher((7, 6), "paper", "10k")
     gamma, nbeta = equilibrium_setting(teacher.widths)

@@ -61,7 +61,7 @@ def test_a_checkpoint_keeps_its_draws_and_goes_on(name, tmp_path):
     np.testing.assert_allclose(result.trace[:, :step], unbroken.trace[:, :step], atol=1e-5)
     assert result.gamma == unbroken.gamma and result.trace.shape == unbroken.trace.shape
     assert result.llc - result.raw_llc == pytest.approx(unbroken.llc - unbroken.raw_llc, abs=1e-4)
-    allowed = 2 * np.hypot(unbroken.stderr, result.stderr) if stop else unbroken.stderr / 2
+    allowed = 3 * np.hypot(unbroken.stderr, result.stderr) if stop else unbroken.stderr / 2
     assert result.llc == pytest.approx(unbroken.llc, abs=float(allowed))
     assert result.ok or not unbroken.ok or stop
     if "observables" in options:

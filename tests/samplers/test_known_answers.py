@@ -82,7 +82,7 @@ def test_a_slope_that_leaves_the_estimate_positive_is_still_found():
     assert result.diagnostics.descent == pytest.approx(100 * 10 * 0.07**2 / 2, rel=0.25)
 
 
-def test_error_bars_cover_the_answer_despite_large_constants():
+def test_error_bars_cover_the_answer_despite_large_constants(optimised):
     constants = 1000 * np.random.default_rng(0).random(64, np.float32)
     results = jax.vmap(lambda key: run_q(data=constants, key=key, num_chains=2, num_steps=4000))(
         jax.random.split(KEY, 200)

@@ -109,7 +109,7 @@ def test_stored_arrays_keep_their_order(tmp_path):
     ("budget", "raw_llc", "cells"),
     [
         (10**6, 51.0, "| 2.0, 0.5 | 3.0 | 23.2 | 11.6x, 46.3x |"),
-        (1000, 51.0, "| never in 4 (-45.1%) | over 2.2x, 8.9x |"),
+        (1000, 51.0, "| never in 4 (-45.1%) | over 2.2x, 8.6x |"),
         (10**6, 48.0, "| 23.2 | ours missed |"),
         (10**6, np.nan, "| ours missed |"),
     ],

@@ -23,7 +23,7 @@ def run(study, data_dir, out, *options):
     return json.loads((folder / "results.json").read_text())
 
 
-def test_sweep_reports_a_diverged_model_beside_the_others(data_dir, tmp_path):
+def test_sweep_reports_a_diverged_model_beside_the_others(data_dir, tmp_path, optimised):
     changes = ["learning_rates=[0.1,0.3,1e30]", "blocks=0", "chain_steps=3000"]
     results = run(llc_sweep, data_dir, tmp_path, "--set", *changes)
     sound, diverged = results["models"][:4], results["models"][4:]

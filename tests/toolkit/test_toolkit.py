@@ -145,10 +145,9 @@ def test_comparison_uses_the_shared_noise():
     assert change.differs and 0 < change.difference < first["ed"].stderr
     assert not sj.compare(first["llc"], first["llc"]).differs
     long = {"num_steps": 4000, "sampler": None}
-    others = [run_regression(key=key, **long) for key in jax.random.split(KEY, 20)]
-    assert (
-        sum(sj.compare(*pair).differs for pair in zip(others[::2], others[1::2], strict=True)) <= 2
-    )
+    others = [run_regression(key=key, **long) for key in jax.random.split(KEY, 60)]
+    pairs = zip(others[::2], others[1::2], strict=True)
+    assert sum(sj.compare(*pair).differs for pair in pairs) <= 4
     assert sj.compare(
         first["llc"], run_regression(data=jax.tree.map(lambda x: x / 30, regression()[1]))
     ).differs

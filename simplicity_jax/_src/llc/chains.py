@@ -97,7 +97,8 @@ def _advance(
         m.scale * (g + gamma * m.scale * x)
         for m, g, x in zip(masses, turned, chains.offset, strict=True)
     ]
-    gap += _slope_control(target, chains, force)
+    # Observables are paired with the trace, which must then be the loss alone.
+    gap += jnp.where(target.observes, 0, _slope_control(target, chains, force))
     change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), force, chains.force)
     spreads = list(map(mass.spread, chains.offset))
     signs, is_sane = _read_signs(target, chains, change, spreads, gap)

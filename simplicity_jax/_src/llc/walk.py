@@ -81,6 +81,7 @@ def walk(
     return 10.0**decade, relative, spent
 
 
+@np.errstate(all="ignore")  # of NaN, which the status reports
 def choose(site: Site, on_block: Callable[..., Any] | None = None) -> Setting:
     """The caller's localization, or else the plain call's."""
     plan, extent, xp = site.plan, site.survey.extent, site.xp

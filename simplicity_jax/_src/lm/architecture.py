@@ -227,7 +227,7 @@ def _frequencies(family: Family, config: Config, head_size: int, layer_type: str
         turns = found * {**rope, **config}["original_max_position_embeddings"] / (2 * np.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         found *= kept + (1 - kept) / rope["factor"]
-    elif kind in _LONG_ROPE and np.shape(rope.get("short_factor")) == found.shape:
+    elif kind in _LONG_ROPE and np.shape(rope.get("short_factor", ())) == found.shape:
         found /= rope["short_factor"]
     elif kind != "default":
         raise _not_implemented(field, config[field])

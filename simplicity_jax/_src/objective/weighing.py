@@ -65,7 +65,7 @@ def _grows_with_batch(objective: Objective, batch: Batch) -> Bool[Array, ""]:
         moved = like(objective.origin, moved)
         return jnp.stack([objective.losses_of(moved, x)[0] for x in (once, twice)])
 
-    here, there = jax.lax.map(losses, np.float32([0, 0.1]))
+    here, there = jax.lax.map(losses, np.array([0, 0.1], np.float32))
     rise, rounding = abs(there - here), 16 * objective.resolution * abs(there).max()
     return (rise[1] > 1.2 * rise[0] + rounding) & jnp.isfinite(rise).all()
 
