@@ -1,4 +1,4 @@
-"""Peak memory, growth of time with size, the use of two cores, and the cost of a caller's jit."""
+"""Peak memory, growth of time with size, and the use of two cores."""
 
 import os
 import sys
@@ -15,13 +15,11 @@ from benchmarks.common.origin import num_cores
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.store import Store
 from benchmarks.common.tables import Table
-from benchmarks.speed.cells import NBETA, STEP_SIZE, estimate
-from benchmarks.speed.meters import Timing, peak_bytes, timed
-from benchmarks.speed.meters import seconds as seconds_of
+from benchmarks.speed.cells import estimate
+from benchmarks.speed.meters import peak_bytes, timed
 from benchmarks.speed.models import Case, squared_error
 from benchmarks.speed.processes import in_new_process
 from benchmarks.speed.session import command, open_store, timing_parser
-from benchmarks.speed.table import ROWS
 
 USUAL = Case("linear", width=160, batch_size=32, num_steps=400, num_chains=2)
 MEMORY_RUNS: dict[str, tuple[int, dict[str, Any]]] = {
@@ -51,21 +49,6 @@ def seconds(fields: Sequence[Any], repeats: int, cores: int | None = None) -> fl
         jax.config.update("jax_num_cpu_devices", cores)
     devices = jax.devices("cpu") if cores else None
     return timed(estimate(Case(*fields), devices=devices), repeats).median
-
-
-def direct_and_traced(fields: Sequence[Any], sampler: str, repeats: int) -> Results:
-    """The two calls take turns, so that a change in the machine's load falls on both."""
-    chosen = sj.samplers.sgld(STEP_SIZE, noise="rademacher") if sampler == "SGLD" else None
-    direct: Any = estimate(Case(*fields), sampler=chosen, nbeta=NBETA)
-    key, loss_fn, *arrays = direct.args
-    program = jax.jit(lambda key, *arrays: direct.func(key, loss_fn, *arrays, **direct.keywords))
-    calls = {"direct": direct, "traced": lambda: program(key, *arrays)}
-    turns = [[seconds_of(call) for call in calls.values()] for _ in range(1 + repeats)]
-    timings = [Timing(first, rest) for first, *rest in zip(*turns, strict=True)]
-    return {
-        name: {"seconds": timing.median, "compile": timing.compile}
-        for name, timing in zip(calls, timings, strict=True)
-    }
 
 
 def memory(store: Store, repeats: int, dry_run: bool) -> Results:
@@ -103,14 +86,6 @@ def cores(store: Store, repeats: int, dry_run: bool) -> Results:
     }
 
 
-def traced(store: Store, repeats: int, dry_run: bool) -> Results:
-    case = ROWS["cnn"].tiny() if dry_run else ROWS["cnn"]
-    return {
-        name: store.once(f"traced-{name}", in_new_process, direct_and_traced, case, name, repeats)
-        for name in ("SGLD", "default")
-    }
-
-
 def memory_table(results: Results) -> dict[str, Table]:
     def row(name: str, run: Results) -> list[str]:
         size, peak = run["weight_bytes"], run["peak_bytes"]
@@ -135,22 +110,10 @@ def cores_table(results: Results) -> dict[str, Table]:
     return {"cores": Table(header, rows)}
 
 
-def traced_table(results: Results) -> dict[str, Table]:
-    def row(name: str, run: Results) -> list[str]:
-        direct, inside = (run[call]["seconds"] for call in ("direct", "traced"))
-        compiling = (f"{run[call]['compile']:.1f} s" for call in ("direct", "traced"))
-        return [name, f"{direct:.2f} s", f"{inside:.2f} s", f"{inside / direct:.2f}x", *compiling]
-
-    header = ["Sampler, on the CNN", "Direct call", "Inside `jit`", "Ratio"]
-    header += ["Compiling, direct", "Compiling, inside `jit`"]
-    return {"traced": Table(header, (row(*item) for item in results["runs"].items()))}
-
-
 PARTS = {
     "memory": (memory, Report("memory", memory_table)),
     "growth": (growth, Report("growth", growth_table)),
     "cores": (cores, Report("cores", cores_table)),
-    "traced": (traced, Report("traced", traced_table)),
 }
 REPORTS = [report for _, report in PARTS.values()]
 

@@ -260,7 +260,9 @@ def test_warnings_on_a_cut_spectrum():
     with warnings.catch_warnings(action="error"):
         assert measure(lambda _, x: jax.nn.relu(x), (), ENDS).tail_share < 0.2
     with pytest.warns(RuntimeWarning, match="Raise max_degree"):
-        assert measure(network, WEIGHTS * 300, DATA).ok
+        assert not measure(network, WEIGHTS * 300, DATA).ok
+    with pytest.warns(RuntimeWarning, match="top quarter"):
+        assert measure(chebyshev_t, 12.0, ENDS).ok
 
 
 def dense(weights, x):

@@ -72,11 +72,7 @@ def weighted_squares(w, curvatures):
         ("IMPRECISE", run_q, {"num_steps": 300, "burn_in": None, "num_chains": 2}),
         ("NOISY_GRADIENTS", noisy, {}),
         ("UNEXPLORED", flat_curvatures, {"num_steps": 2000}),
-        (
-            "UNEXPLORED",
-            flat_curvatures,
-            {"num_steps": 30, "nbeta": 1e7, "sampler": None, "num_chains": 1},
-        ),
+        ("UNEXPLORED", flat_curvatures, {"num_steps": 30, "nbeta": 1e7, "sampler": None}),
         ("CURVATURE_ONLY", run_q, {"localization": 1000.0, "sampler": None}),
         ("CURVATURE_ONLY", run_q, {"localization": 1e6, "sampler": None}),
         ("FAR", run_plain, {"localization": 1.0, "num_steps": None}),

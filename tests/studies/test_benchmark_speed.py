@@ -109,16 +109,3 @@ def test_degree_speed_writes_its_ratios(tmp_path, here):
     row = results_in(tmp_path)["models"]["tiny-mlp"]
     assert row["weights"] == 65 * 128 + 129 * 10
     assert row["ed_ratio"] == pytest.approx(row["ed_seconds"] / row["forward_seconds"])
-
-
-def test_traced_times_a_direct_call_and_one_inside_jit(tmp_path, here, monkeypatch, capsys):
-    def estimate_llc(key, loss_fn, weights, data, **settings):
-        traced.append(isinstance(weights[0], jax.core.Tracer))
-        return loss_fn(weights, data)
-
-    traced, times = [], iter([10, 30, 2, 3] * 2)
-    monkeypatch.setattr(scaling.sj, "estimate_llc", estimate_llc)
-    monkeypatch.setattr(scaling, "seconds_of", lambda call: (call(), next(times))[1])
-    cli.main(["scaling", "--dry-run", "--parts", "traced", "--out", str(tmp_path)])
-    assert traced == [False, True, False] * 2
-    assert "| default | 2.00 s | 3.00 s | 1.50x | 8.0 s | 27.0 s |" in capsys.readouterr().out

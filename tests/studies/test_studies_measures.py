@@ -32,7 +32,9 @@ def test_sweep_reports_a_diverged_model_beside_the_others(data_dir, tmp_path, op
         assert model["llc"] == (model["estimate"] if model["status"] == "OK" else None)
         assert model["regime"] in ("LOCAL", "FAR", "CURVATURE_ONLY")
     assert [model["status"] for model in diverged] == ["no result"] * 2
-    expected = stats.kendalltau(*([model[name] for model in sound] for name in ("llc", "norm")))
+    trusted = [model for model in sound if model["status"] == "OK"]
+    assert len(trusted) >= 3
+    expected = stats.kendalltau(*([model[name] for model in trusted] for name in ("llc", "norm")))
     assert results["correlations"]["LLC with parameter norm"][0] == expected.statistic
 
 

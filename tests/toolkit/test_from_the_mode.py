@@ -75,11 +75,10 @@ def test_influence_and_its_error(correlation):
 @pytest.mark.parametrize("baseline", ["mode", "start"])
 def test_susceptibility_is_the_closed_form_within_its_error(baseline):
     exact, part = gaussian.susceptibility(FIRST_TWO, baseline == "start"), sampled(True, baseline)
-    found, error = sj.susceptibility(part, sampled(), return_stderr=True)
+    full = sampled(False, baseline)
+    found, error = sj.susceptibility(part, full, return_stderr=True)
     assert (abs(found - exact) < 4 * error).all() and error.max() < 0.03 * abs(exact).max()
-    np.testing.assert_allclose(
-        sj.susceptibility(*map(sj.to_xarray, (part, sampled()))), found, 1e-4
-    )
+    np.testing.assert_allclose(sj.susceptibility(*map(sj.to_xarray, (part, full))), found, 1e-4)
 
 
 @pytest.mark.parametrize("shift", [0, 1])

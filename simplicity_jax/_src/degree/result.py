@@ -91,7 +91,6 @@ def failure(result: EDResult) -> str:
     """Why a result is not ok."""
     if not np.isfinite(result.ed).all():
         return _NOT_FINITE
-    if np.any(result.rounding > ROUNDING_SHARE * result.ed):
-        return _ROUNDED
-    is_unfitted = (result.unfitted > UNFITTED_SHARE * result.ed) & ~np.isnan(result.rounding)
-    return _UNFITTED.format(result.settings["max_degree"]) if np.any(is_unfitted) else ROWS_INTERACT
+    if np.any(result.unfitted > np.maximum(UNFITTED_SHARE * result.ed, 10 * result.rounding)):
+        return _UNFITTED.format(result.settings["max_degree"])  # and not for rounding alone
+    return _ROUNDED if np.any(result.rounding > ROUNDING_SHARE * result.ed) else ROWS_INTERACT

@@ -94,7 +94,9 @@ class Site:
     ) -> tuple[Weights, Setting]:
         """For a fixed sampler, by a run of the default one."""
         steps = max(self.plan.schedule.num_steps // 2, 40)
-        schedule = Schedule(steps, steps // 2, None, DEFAULT_TOLERANCE, True)
+        # Control variates centre the chains on it. An observable feels that error, and the LLC not.
+        precision = None if self.plan.observables else DEFAULT_TOLERANCE
+        schedule = Schedule(steps, steps // 2, None, precision, bool(precision))
         plan = self.plan.quick(schedule, ~self.plan.key)
         run = self.run(plan, setting)
         progress = run.play(run.start(), on_block)
