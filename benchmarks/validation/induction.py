@@ -29,7 +29,7 @@ def measure(seed: int) -> Results:
     found = sj.calibrate(key, induction.loss_fn, last, data, others=others)
     calibrating, first = time.perf_counter() - started, curve(key)
     seconds = {"calibrating": calibrating, "in all": time.perf_counter() - started}
-    setting = {name: getattr(found, name) for name in ("gamma", "nbeta", "batch_size", "num_steps")}
+    setting = {name: getattr(found, name) for name in ("gamma", "nbeta", "batch_size")}
     curves = [first, curve(jax.random.fold_in(key, 1))]
     return {"steps": list(checkpoints), "curves": curves, "setting": setting, "seconds": seconds}
 
@@ -48,7 +48,7 @@ def tables(results: Results) -> dict[str, Table]:
 
     header = ["Training step", "Loss", "LLC", "Regime", "With another key", "`raw_llc`"]
     chosen = [f"{x:,.0f}" for x in (*results["setting"].values(), *results["seconds"].values())]
-    names = ["Relative gamma", "nbeta", "Batch", "Steps", "Seconds to calibrate", "With one curve"]
+    names = ["Relative gamma", "nbeta", "Batch", "Seconds to calibrate", "With one curve"]
     return {
         "induction": Table(header, map(row, results["steps"], *results["curves"])),
         "induction-setting": Table(names, [chosen]),

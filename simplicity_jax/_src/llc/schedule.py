@@ -91,7 +91,9 @@ class Schedule:
         """Sets the next look, after `judge(start, clock)` has read the log from that step on."""
         xp, step = _namespace(clock), clock.step
         if self.settles:  # it may have ended early, so more is left out as the run grows
-            clock = clock._replace(first_kept=clock.burn_in + (step - clock.burn_in) // 8)
+            after, cooling = step - clock.burn_in, clock.burn_in - clock.cool_at
+            left_out = xp.maximum(after // 8, xp.minimum(after - clock.burn_in, cooling))
+            clock = clock._replace(first_kept=clock.burn_in + left_out)
         if judge:
             is_warm = step <= clock.cool_at
             is_ready = xp.where(
@@ -119,6 +121,8 @@ class Schedule:
         cools = is_settled & (found.stderr <= _SETTLED_WITHIN * allowed) & found.kept.all()
         cools &= self.settles & (step <= clock.cool_at)
         stops = is_settled & ~(found.is_drifting | found.is_overheated | (found.stderr > allowed))
+        if self.settles:  # slow directions cool as late as they filled, and a short run hides that
+            stops &= found.is_unexplored | (step >= 3 * clock.burn_in - clock.cool_at)
         return clock._replace(
             cool_at=xp.where(cools, step, clock.cool_at),
             burn_in=xp.where(cools, step + BLOCK * (step // 2 // BLOCK), clock.burn_in),
