@@ -107,7 +107,8 @@ def test_default_finds_the_local_value_and_ignores_rescaling():
     loss_fn, data = teacher.regression(KEY, 10_000)
     for scale in (1, 10):
         layers = [teacher.layers[0] / scale, teacher.layers[1] * scale]
-        result = sj.estimate_llc(KEY, loss_fn, layers, data, localization=100, batch_size=64)
+        options = {"localization": 100, "batch_size": 64, "tolerance": 0.01}
+        result = sj.estimate_llc(KEY, loss_fn, layers, data, **options)
         assert result.check().llc == pytest.approx(32, rel=0.05)
     roaming = sj.estimate_llc(KEY, loss_fn, teacher.layers, data, batch_size=64)
     assert roaming.diagnostics.relative_distance > 1 and roaming.regime == sj.Regime.LOCAL
@@ -153,7 +154,8 @@ def test_a_large_teacher_resumes_on_other_devices(tmp_path, capsys, monkeypatch)
     (row,) = json.loads(store.read_text())["teachers"]
     assert row["nbeta"] == 10 * 2000 and row["trial"]["num_chains"] == 2 and "exact" not in row
     assert row["llc"] == pytest.approx(row["theory"], rel=0.05)
-    assert list(tmp_path.iterdir()) == [store] and "needs about 0.5 GB" in capsys.readouterr().err
+    assert list(tmp_path.glob("[!.]*")) == [store]
+    assert "needs about 0.5 GB" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

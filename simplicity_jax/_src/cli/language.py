@@ -44,7 +44,7 @@ class StoredProbes(Probes):
     def estimate(self, stem: pathlib.Path, *problem: Any, options: Mapping[str, Any]) -> LLCResult:
         key, _, model, tokens = problem
         store, chains = file_of(stem, ".zarr"), options["checkpoint_dir"]
-        if chains is None or not chains.exists():  # nothing could go on with what is there
+        if chains is None or not pathlib.Path(chains).exists():  # nothing could go on with it
             shutil.rmtree(store, ignore_errors=True)
         given = {**options, "thin": self.thin(options)}
         given |= {"probes": self.examples, "tokenizer": self.tokenizer, "revision": self.revision}

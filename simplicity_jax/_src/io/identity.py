@@ -85,6 +85,11 @@ def identify(
     named = {**settings, "observables": sorted(observables)}
     traced = objective.trace(batch, [observables[name] for name in sorted(observables)])
     programs = [digest_program(program, _fingerprint_constant) for program in traced]
+    if jax.process_count() > 1:  # the hosts must all accept a checkpoint, or all refuse it
+        letters = np.array([list(digest.encode()) for digest in programs], np.int32)
+        programs = [
+            bytes(x).decode() for x in multihost_utils.broadcast_one_to_all(letters).tolist()
+        ]
     return Identity(arrays, named, probe(batch), programs, batch.examples, probe)
 
 

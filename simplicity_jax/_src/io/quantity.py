@@ -6,14 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from simplicity_jax._src.core.control import is_traced
-from simplicity_jax._src.degree.result import EDResult
 
 _ED_PRECISION = {"num_paths", "matmul_precision"}  # the other settings define the quantity
 
 
 def agreements(first: Any, second: Any) -> dict[str, Any]:
     """For each setting that defines it. Either may be a data set that has them as attributes."""
-    if isinstance(first, EDResult):
+    if hasattr(first, "per_path"):  # an effective degree
         names = sorted(first.settings.keys() - _ED_PRECISION)
         return {name: first.settings[name] == second.settings.get(name) for name in names}
     one, other = _setting(first), _setting(second)

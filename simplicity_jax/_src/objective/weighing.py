@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import for_each, is_traced, like, vary_like
+from simplicity_jax._src.core.convolutions import with_plain_convolutions
 from simplicity_jax._src.core.programs import jit_for_recent
 from simplicity_jax._src.objective.data import Batch, Feed
 from simplicity_jax._src.objective.model import depends
@@ -56,6 +57,7 @@ def _grows_with_batch(objective: Objective, batch: Batch) -> Bool[Array, ""]:
     """Whether a move of the weights changes the loss more if each example is there twice."""
     once = jax.tree.map(lambda x: x[:_EXAMPLES_DOUBLED], objective.data.examples(batch))
     twice = jax.tree.map(lambda x: jnp.concatenate([x, x]), once)
+    losses_of = with_plain_convolutions(objective.losses_of)
 
     def losses(reach: Scalar) -> Float[Array, " 2"]:
         moved = jax.tree.map(
@@ -63,7 +65,7 @@ def _grows_with_batch(objective: Objective, batch: Batch) -> Bool[Array, ""]:
             objective.origin,
         )
         moved = like(objective.origin, moved)
-        return jnp.stack([objective.losses_of(moved, x)[0] for x in (once, twice)])
+        return jnp.stack([losses_of(moved, x)[0] for x in (once, twice)])
 
     here, there = jax.lax.map(losses, np.array([0, 0.1], np.float32))
     rise, rounding = abs(there - here), 16 * objective.resolution * abs(there).max()
