@@ -141,7 +141,7 @@ def _check_length(loader: Any, n: int, count: int, num_read: int, batch_size: in
     if length == sys.maxsize or (count == n and num_read >= length):  # the first is Grain's repeat
         return
     if isinstance(loader, list):
-        held = str(sum(count_examples("a batch of data", x) for x in plain_examples(loader)))
+        held = str(sum(count_examples("a batch of data", batch) for batch in loader))
     else:  # counting them would take an epoch
         held = f"{'about ' * (num_read < length)}{count + (length - num_read) * batch_size}"
     raise ValueError(

@@ -40,7 +40,9 @@ def rehearse(plan: Plan) -> Cost:
     compiling = time.perf_counter() - began - 2 * times[1] * (progress.clock.step - step)
     if plan.finds_mode and not plan.is_adaptive:
         steps += min(_TYPICAL_STEPS, schedule.num_steps // 2)
-    seconds = steps * times[1] + len(schedule.draw_steps) * plan.num_chains * _observing(site, plan)
+    seconds = steps * times[1]
+    if plan.observables:
+        seconds += len(schedule.draw_steps) * plan.num_chains * _observing(site, plan)
     gradients = steps * (plan.num_chains + plan.layout.groups)
     memory = _peak_memory(plan.layout.placement.device)
     return Cost(gradients, float(seconds), max(float(compiling), 0), memory)
