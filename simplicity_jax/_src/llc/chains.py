@@ -16,7 +16,7 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.matrices import Stacks
-from simplicity_jax._src.llc.target import Controls, Log, Rows, Target, is_plausible, take_steps
+from simplicity_jax._src.llc.target import ANNEALING_STEPS, Controls, Log, Rows, Target, is_plausible, take_steps
 from simplicity_jax._src.llc.tuning import Signs, Tuning, first_tuning, retune
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
@@ -85,6 +85,8 @@ def _advance(
     key: PRNGKeyArray,
     step: Array,
 ) -> tuple[Chains, Log]:
+    ahead = (controls.annealed_at - step).clip(0).astype(target.nbeta.dtype)
+    target = target.replace(nbeta=target.nbeta * jnp.exp(-ahead / ANNEALING_STEPS))
     objective, gamma = target.objective, target.localization
     masses, old = chains.masses, chains.tuning
     offsets = _in_weights(layout, target, masses, chains.offset)

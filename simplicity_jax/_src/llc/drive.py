@@ -75,10 +75,10 @@ class Run:
         self.plan, self.target, self._dimension, self._sink = plan, target, dimension, sink
         self._call, self._gamma = plan.layout.call, self._on_host(target.localization)
 
-    def start(self, rows: Weights | None = None) -> Progress:
+    def start(self, rows: Weights | None = None, clock: Clock | None = None) -> Progress:
         """`rows` has the axes (group, row), or broadcasts to them. By default all are at w*."""
         plan, schedule = self.plan, self.plan.schedule
-        controls = schedule.controls(clock := schedule.start(), plan.layout.block)
+        controls = schedule.controls(clock := clock or schedule.start(), plan.layout.block)
         begun = self._call(_start, self.target, controls, rows, self._fed(controls))
         shape = len(Log._fields), plan.num_chains, schedule.num_steps + plan.layout.block
         log = (jnp if plan.traced else np).full(shape, np.nan, self.target.nbeta.dtype)

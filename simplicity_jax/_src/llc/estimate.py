@@ -147,7 +147,8 @@ def measure(plan: Plan, saved: Checkpointer | None, sink: Sink | None, bar: Bar)
         anchor = None
         if plan.finds_mode and not plan.is_adaptive:
             anchor, setting = site.find_mode(setting, on_block)
-        progress = saved.start(run, anchor) if saved else run.start(anchor)
+        progress = saved and saved.take_over(run, anchor)
+        progress = progress or (site.start(run) if plan.is_adaptive else run.start(anchor))
 
     def show_run(progress: Progress) -> None:
         bar.begin("burn-in" if progress.clock.step < progress.clock.burn_in else "")

@@ -134,10 +134,10 @@ class Checkpointer:
         progress, self.arrays = self._read(run.start(), "progress"), None
         return progress  # type: ignore[no-any-return]
 
-    def start(self, run: Run, anchor: Any) -> Progress:
-        """Afresh; or from the positions and draws that an older release stored."""
+    def take_over(self, run: Run, anchor: Any) -> Progress | None:
+        """From the positions and draws that an older release stored, if it did."""
         if (older := self._older) is None:
-            return run.start(anchor)
+            return None
         plan, layout = run.plan, run.plan.layout
 
         def rows(anchor: Any, chains: np.ndarray) -> np.ndarray:

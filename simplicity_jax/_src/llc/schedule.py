@@ -16,7 +16,7 @@ import numpy as np
 from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
 from simplicity_jax._src.core.control import update_if
 from simplicity_jax._src.llc.judging.reading import MAX_STDERR, Reading, read, scale_of
-from simplicity_jax._src.llc.target import Controls, Rows
+from simplicity_jax._src.llc.target import ANNEALING_STEPS, Controls, Rows
 
 BLOCK = 20  # the fewest steps between two looks
 ORDINARY_STEPS = 4000
@@ -37,6 +37,7 @@ class Clock(NamedTuple):
     stop: Any
     next_look: Any
     least_friction: Any = np.float32(_FRICTION)
+    annealed_at: Any = np.int32(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Schedule:
         cool_at = 2 * self.burn_in // 3
         steps = 0, cool_at, self.burn_in, self.burn_in, self.num_steps, min(BLOCK, cool_at) or BLOCK
         return Clock(*map(np.int32, steps))
+
+    def annealing(self, factor: Scalar) -> Clock:
+        """A start at nbeta / `factor`, or as near that as the warm phase has room for."""
+        xp, clock = factor.__array_namespace__(), self.start()
+        steps = xp.clip(ANNEALING_STEPS * xp.log(factor), 0, 3 * clock.cool_at // 4)
+        return clock._replace(annealed_at=steps.astype(np.int32))
 
     def taking_over(self, reached: int, kept: range, tunes: bool) -> Clock:
         """For stored chains without a sampler's state. One that `tunes` does so off the record."""
@@ -80,6 +87,7 @@ class Schedule:
             learns=step < clock.cool_at,
             warmth=xp.clip(left, 0, 1).astype(np.float32),
             least_friction=xp.asarray(clock.least_friction, np.float32),
+            annealed_at=xp.asarray(clock.annealed_at, np.int32),
         )
 
     def draws(self, clock: Clock) -> tuple[Any, Any]:
@@ -97,9 +105,9 @@ class Schedule:
         if judge:
             is_warm = step <= clock.cool_at
             is_ready = xp.where(
-                is_warm, step >= _FEWEST_WARM, step >= clock.first_kept + _FEWEST_KEPT
+                is_warm, step >= clock.annealed_at + _FEWEST_WARM, step >= clock.first_kept + _FEWEST_KEPT
             )
-            start = xp.where(is_warm, step // 2, clock.first_kept)
+            start = xp.where(is_warm, (clock.annealed_at + step) // 2, clock.first_kept)
             clock = update_if(is_ready, functools.partial(judge, start), clock)
         later = xp.minimum(step + BLOCK * (1 + step // (8 * BLOCK)), clock.stop)
         for boundary in (clock.burn_in, clock.cool_at):

@@ -89,6 +89,22 @@ class Site:
         target = plan.layout.placement.put(target)
         return Run(plan, target, self.survey.extent.dimension, sink)
 
+    def start(self, run: Run) -> Progress:
+        """A minimum that reaches any distance cannot be left, so its chains can be annealed.
+
+        They fill its flat directions while the loss hardly binds. Only out there does a product
+        of arrays show its singular part.
+        """
+        survey, gamma = Survey(run.plan, run.target.objective), run.target.localization
+        ratio = update_if(
+            self.scale_free & (gamma > 0),
+            lambda _: run.plan.nbeta * survey.steep_rise(gamma) / survey.extent.dimension,
+            self.xp.ones((), self.dtype),
+        )
+        # Further out than this, a chain cannot come back down in the weights' precision.
+        is_safe = (ratio > 1) & (ratio < 1 / survey.objective.resolution)
+        return run.start(clock=run.plan.schedule.annealing(self.xp.where(is_safe, ratio, 1)))
+
     def find_mode(
         self, setting: Setting, on_block: Callable[..., Any] | None
     ) -> tuple[Weights, Setting]:
@@ -99,7 +115,7 @@ class Site:
         schedule = Schedule(steps, steps // 2, None, precision, bool(precision))
         plan = self.plan.quick(schedule, ~self.plan.key)
         run = self.run(plan, setting)
-        progress = run.play(run.start(), on_block)
+        progress = run.play(self.start(run), on_block)
         clock, dimension = progress.clock, self.survey.extent.dimension
         found = read(progress.log, clock.first_kept, clock.step, clock.cool_at, dimension)
         spent = setting.spent + clock.step * (plan.num_chains + plan.layout.groups)

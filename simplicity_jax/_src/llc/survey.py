@@ -133,6 +133,12 @@ class Survey:
         )
         return total / count
 
+    def steep_rise(self, gamma: Scalar) -> Scalar:
+        """What one draw of `prior_rise` has beyond a parabola."""
+        origin, reaches = self.objective.origin, np.array([1, 0.5])
+        far, near = self._each(lambda x: self._curve(origin, Move(sizes=x * gamma**-0.5)), reaches)
+        return self._xp.where(far > 4.1 * near, far - 4 * near, 0)
+
     def rounding(self, cold: Weights, hot: Weights) -> Scalar:
         """By how much rounding may shift the mean loss of a chain against row 0's."""
         xp, resolution = self._xp, self.objective.resolution

@@ -35,7 +35,7 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     steps = int(np.clip(site.plan.schedule.num_steps // 5, 160, 1600))
     plan = site.plan.quick(Schedule(steps, steps // 2, None, _RUNG_ERROR, True), _LIBRARY_KEY)
     run = site.run(plan, setting)
-    progress = run.play(run.start(), on_block)
+    progress = run.play(site.start(run), on_block)
     facts = site.facts(run, setting, progress, roughly=True)
     if not plan.traced:
         site.check(facts)
