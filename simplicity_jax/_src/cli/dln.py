@@ -1,9 +1,11 @@
 """Estimate the learning coefficients of deep linear networks, beside Aoyagi's values."""
 
 import argparse
+import itertools
 import pathlib
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from simplicity_jax._src.cli import flags, report
@@ -12,6 +14,9 @@ from simplicity_jax._src.core.checks import check_size
 from simplicity_jax._src.dln.store import find_row, read_rows, run_trials
 from simplicity_jax._src.dln.suite import GRADIENTS, PROTOCOLS, SAMPLERS, Trial
 from simplicity_jax._src.dln.teachers import CLASSES, FAMILIES
+from simplicity_jax._src.dln.theory import regular_share
+
+_DRAWS_PER_TEACHER = 100
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,13 +24,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--class", dest="size_class", nargs="+", choices=[*CLASSES, "all"], default=["1k"])
     add("--family", choices=FAMILIES, default="deepest")
     add("--teachers", type=count, default=5, help="per class (default: 5)")
-    add("--protocol", choices=PROTOCOLS, help="default: equilibrium, or paper for a fixed sampler")
+    add("--max-regular", type=float, default=1, help="skip teachers with a larger regular share")
+    add("--protocol", choices=PROTOCOLS, help="default: limit, or paper for a fixed sampler")
     add("--gradients", choices=GRADIENTS, default="minibatch", help="exact: from the covariance")
     add("--sampler", choices=SAMPLERS, default="default")
     add("--seed", type=flags.seed, default=0)
     add("--step-size", type=float, help="default: tuned, or the paper's for the other samplers")
     add("--steps", type=count, help="per chain (default: by the class and the protocol)")
-    add("--batch-size", type=count, default=500)
+    add("--batch-size", type=count, help="default: 500; at the limit, up to the width")
     add("--chains", type=count, help="default: 1, or one for each of --devices")
     add("--devices", type=count, help="spread the chains over this many (default: all)")
     add("--widths", type=count, nargs="+", help="fixed widths, the input first")
@@ -36,7 +42,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", type=pathlib.Path, help="store each finished teacher here; a rerun resumes")
     add("--plot", type=pathlib.Path, help="write estimate against theory to this image")
-    add("--p", dest="plot", type=pathlib.Path, help=argparse.SUPPRESS)  # a released abbreviation
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -46,24 +51,22 @@ def run(arguments: argparse.Namespace) -> None:
     chains = arguments.chains or arguments.devices or 1
     devices = flags.take_devices(arguments.devices)[:chains]
     # A fixed sampler takes the paper's step, which belongs to the paper's nbeta.
-    protocol = arguments.protocol or ("equilibrium" if arguments.sampler == "default" else "paper")
+    protocol = arguments.protocol or ("limit" if arguments.sampler == "default" else "paper")
+    first = Trial(
+        family=arguments.family,
+        seed=arguments.seed,
+        sampler=arguments.sampler,
+        step_size=arguments.step_size,
+        num_steps=arguments.steps,
+        num_chains=chains,
+        widths=arguments.widths and tuple(arguments.widths),
+        protocol=protocol,
+        gradients=arguments.gradients,
+    )
     trials = [
-        Trial(
-            size_class,
-            arguments.family,
-            arguments.seed,
-            index,
-            arguments.sampler,
-            arguments.step_size,
-            arguments.steps,
-            arguments.batch_size,
-            chains,
-            arguments.widths and tuple(arguments.widths),
-            protocol=protocol,
-            gradients=arguments.gradients,
-        )
-        for size_class in classes
-        for index in range(arguments.teachers)
+        replace(trial, batch_size=arguments.batch_size or trial.with_default_batch().batch_size)
+        for name in classes
+        for trial in _draw(replace(first, size_class=name), arguments)
     ]
     store = arguments.json
     done = read_rows(store) if store and store.exists() else []
@@ -78,6 +81,14 @@ def run(arguments: argparse.Namespace) -> None:
     print(report.format_summary(rows))
     if arguments.plot:
         report.save_plot(rows, arguments.plot)
+
+
+def _draw(first: Trial, arguments: argparse.Namespace) -> list[Trial]:
+    drawn = (replace(first, index=i) for i in range(_DRAWS_PER_TEACHER * arguments.teachers))
+    kept = (trial for trial in drawn if regular_share(*trial.shape) <= arguments.max_regular)
+    if len(trials := list(itertools.islice(kept, arguments.teachers))) < arguments.teachers:
+        raise ValueError(f"Too few {first.family} teachers are so singular. Raise --max-regular.")
+    return trials
 
 
 def _check_memory(trials: Sequence[Trial], devices: Sequence[Any]) -> None:

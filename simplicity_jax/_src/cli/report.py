@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from simplicity_jax._src.dln.suite import Row, relative_error
+from simplicity_jax._src.dln.theory import regular_share
 
-_COLUMNS = "{:>11} {:>6} {:>5} {:>11} {:>11} {:>11} {:>8} {:>9} {:>8} {:>7}  {}"
+_COLUMNS = "{:>11} {:>6} {:>5} {:>7} {:>11} {:>11} {:>11} {:>8} {:>9} {:>8} {:>7}  {}"
 HEADER = _COLUMNS.format(
-    *("parameters", "layers", "rank", "theory", "exact", "estimate", "stderr"),
+    *("parameters", "layers", "rank", "regular", "theory", "exact", "estimate", "stderr"),
     *("protocol", "sampler", "error", "status"),
 )
 # The protocol's error, the sampler's, and both together.
@@ -26,9 +27,9 @@ def format_row(row: Row) -> str:
         f"{relative_error(row, *pair):+.1%}" if all(map(row.get, pair)) else "-" for pair in _ERRORS
     ]
     ranks = row["layer_ranks"]
-    return _COLUMNS.format(
-        f"{row['parameters']:,}", len(ranks), min(ranks), *numbers, *errors, row["status"]
-    )
+    teacher = f"{row['parameters']:,}", len(ranks), min(ranks)
+    share = f"{regular_share(row['widths'], ranks):.2f}"
+    return _COLUMNS.format(*teacher, share, *numbers, *errors, row["status"])
 
 
 def format_summary(rows: Sequence[Row]) -> str:

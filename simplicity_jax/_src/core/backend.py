@@ -31,7 +31,12 @@ def compiler_options(device: Any, is_hasty: bool) -> dict[str, Any]:
     # The older code generator takes half the time. Level 1 runs as fast as the higher ones.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     is_hasty |= jax.config.read("jax_disable_most_optimizations")
-    return older | {"xla_backend_optimization_level": 0 if is_hasty else 1}
+    return older | {
+        "xla_backend_optimization_level": 0 if is_hasty else 1,
+        # With the defaults of these two, a step holds twice the temporary arrays.
+        "xla_cpu_copy_insertion_use_region_analysis": True,
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
 
 
 def run_alone(program: Callable[..., Any], *args: Any) -> Any:

@@ -32,7 +32,7 @@ from simplicity_jax._src.samplers.base import Sampler
 from simplicity_jax._src.samplers.momentum import sgnht, underdamped
 from simplicity_jax._src.samplers.sgld import rmsprop_sgld, sgld
 
-PROTOCOLS = ("equilibrium", "paper", "scaled")
+PROTOCOLS = ("limit", "equilibrium", "paper", "scaled")
 GRADIENTS = ("minibatch", "exact")
 SAMPLERS: dict[str, Callable[..., Sampler]] = {
     "default": adaptive,
@@ -44,12 +44,14 @@ SAMPLERS: dict[str, Callable[..., Sampler]] = {
 Row = dict[str, Any]
 
 _LEAST_SCALED_WIDTH = 2000
-_PRODUCT_GAIN, _STIFFNESS = 16, 60
+_FILLED = PROTOCOLS[:2]  # whose posterior the chains can fill
+_GAIN, _MOST_GAIN, _STIFFNESS = 16, 256, 60
 _MOST_EQUILIBRIUM_STEPS, _TOLERANCE = 80_000, 0.02
+_LARGE_FROM, _LARGE_STEPS = 2**16, 1500  # weights from which a short run is precise
+_PAPER_BATCH = 500
 _RESUMABLE_FROM = 2**20  # weights
 _EXACT_SWEEPS, _MOST_EXACT_WORK = 160, 3e7  # the cubes of the widths, summed: about a minute
-# Peaks as measured at 99M weights, with the teacher and the reference gradient.
-_COPIES_DEFAULT, _COPIES_FIXED, _PROGRAM_BYTES = 14, 8, 2**29
+_COPIES_DEFAULT, _COPIES_FIXED, _PROGRAM_BYTES = 26, 14, 2**29
 
 
 def scaled_nbeta(widths: Sequence[int]) -> float:
@@ -62,14 +64,14 @@ def scaled_nbeta(widths: Sequence[int]) -> float:
     return float(widths[-1] * max(*widths, _LEAST_SCALED_WIDTH))
 
 
-def equilibrium_setting(widths: Sequence[int]) -> tuple[float, float]:
+def equilibrium_setting(widths: Sequence[int], gain: float = _GAIN) -> tuple[float, float]:
     """gamma and nbeta at which chains fill the posterior, and its value is near the limit.
 
     A layer that only gamma holds multiplies variances by its width over gamma. At gamma = 1 a deep
-    product of those is far too stiff to explore; here they come to 16 in all. nbeta then sets how
-    much stiffer than gamma the loss is: more brings the value nearer the limit, and costs steps.
+    product of those is far too stiff to explore; here they come to `gain` in all. nbeta sets how
+    much stiffer than gamma the loss is. More of either comes nearer the limit, and costs steps.
     """
-    gamma = statistics.geometric_mean(widths) / _PRODUCT_GAIN ** (1 / (len(widths) - 1))
+    gamma = statistics.geometric_mean(widths) / gain ** (1 / (len(widths) - 1))
     return gamma, _STIFFNESS * widths[-1] * gamma
 
 
@@ -84,7 +86,7 @@ class Trial:
     sampler: str = "default"
     step_size: float | None = None
     num_steps: int | None = None
-    batch_size: int = 500
+    batch_size: int = _PAPER_BATCH
     num_chains: int = 1
     widths: tuple[int, ...] | None = None
     matmul_precision: str = "highest"
@@ -92,9 +94,20 @@ class Trial:
     gradients: str = "minibatch"
 
     @property
-    def drawn_widths(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The teacher's widths, and the ranks of its layers."""
         rng = np.random.default_rng((self.seed, self.index))
-        return draw_shape(rng, self.family, self.size_class, self.widths)[0]
+        return draw_shape(rng, self.family, self.size_class, self.widths)
+
+    @property
+    def drawn_widths(self) -> tuple[int, ...]:
+        return self.shape[0]
+
+    def with_default_batch(self) -> "Trial":
+        """Annealed chains must keep up as nbeta rises, and their pace is the batch over the width."""
+        width = round(int(statistics.geometric_mean(self.drawn_widths)), -2)
+        size = max(_PAPER_BATCH, width * (self.protocol == "limit"))
+        return dataclasses.replace(self, batch_size=size)
 
     @property
     def n(self) -> int:
@@ -103,7 +116,10 @@ class Trial:
     @property
     def quantity(self) -> dict[str, float]:
         widths, n = self.drawn_widths, self.n
+        # The singular part of a deep product shows only where its layers can grow.
+        gain = min(max(2 ** (len(widths) - 1), _GAIN), _MOST_GAIN)
         gamma, nbeta = {
+            "limit": equilibrium_setting(widths, gain),
             "equilibrium": equilibrium_setting(widths),
             "paper": (1.0, n / math.log(n)),
             "scaled": (1.0, scaled_nbeta(widths)),
@@ -139,7 +155,10 @@ class Trial:
             sampler = adaptive(*([] if self.step_size is None else [self.step_size]))
             # Tuning must fit in the paper's number of gradients too.
             lengths = {"num_steps": self.num_steps or size.num_steps * 4 // 5}
-            if self.protocol == "equilibrium" and not self.num_steps:
+            if self.protocol == "limit" and count_weights(teacher.widths) >= _LARGE_FROM:
+                num_steps = self.num_steps or _LARGE_STEPS
+                lengths = {"num_steps": num_steps, "burn_in": num_steps * 9 // 10}
+            elif self.protocol in _FILLED and not self.num_steps:
                 lengths = {"num_steps": _MOST_EQUILIBRIUM_STEPS, "tolerance": _TOLERANCE}
         else:
             sampler = SAMPLERS[self.sampler](
@@ -155,7 +174,7 @@ class Trial:
             **lengths,
             "num_chains": self.num_chains,
             **self.quantity,
-            "baseline": "mode" if self.protocol == "equilibrium" else "start",
+            "baseline": "mode" if self.protocol in _FILLED else "start",
             "batch_size": None if is_exact else self.batch_size,
             "matmul_precision": self.matmul_precision,
         }

@@ -61,6 +61,12 @@ def jacobian_bound(widths: Sequence[int], layer_ranks: Sequence[int]) -> Fractio
     return Fraction(sum(b * (after[k + 1] - after[k]) for k, b in enumerate(before)), 2)
 
 
+def regular_share(widths: Sequence[int], layer_ranks: Sequence[int]) -> float:
+    """Of the learning coefficient, what the directions with a curvature give."""
+    regular = jacobian_bound(widths, layer_ranks)
+    return float(regular / max(regular, learning_coefficient(widths, min(layer_ranks))[0]))
+
+
 def check_widths(widths: Sequence[int]) -> tuple[int, ...]:
     if len(widths) < 2:
         raise ValueError("widths must include the input and the output, so at least two numbers.")

@@ -16,7 +16,17 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.matrices import Stacks
-from simplicity_jax._src.llc.target import ANNEALING_STEPS, Controls, Log, Rows, Target, is_plausible, take_steps
+from simplicity_jax._src.llc.target import (
+    ANNEALING_STEPS,
+    Census,
+    Controls,
+    Log,
+    Rows,
+    Target,
+    is_plausible,
+    new_census,
+    take_steps,
+)
 from simplicity_jax._src.llc.tuning import Signs, Tuning, first_tuning, retune
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
@@ -37,8 +47,7 @@ class Chains(NamedTuple):
     masses: list[mass.Mass]
     tuning: Tuning
     restarts: Float[Array, " chain"]
-    finite_gradient: Bool[Array, " array"]  # at the start
-    felt: Bool[Array, " array"]  # whether an array has ever had a gradient
+    census: Census
 
 
 def start(
@@ -52,7 +61,6 @@ def start(
         moved = jax.tree.map(jnp.subtract, rows, objective.origin)
         offset = jax.vmap(lambda w: layout.matrices.stack(objective.packing.unpack(w)))(moved)
         offset = [x / m.scale for x, m in zip(offset, masses, strict=True)]
-    flags = jnp.zeros(len(objective.moving), bool)
     return Chains(
         group,
         offset,
@@ -63,8 +71,7 @@ def start(
         masses=masses,
         tuning=first_tuning(zero),
         restarts=jnp.zeros(layout.chains, zero.dtype),
-        finite_gradient=~flags,
-        felt=flags,
+        census=new_census(objective),
     )
 
 
@@ -90,15 +97,18 @@ def _advance(
     objective, gamma = target.objective, target.localization
     masses, old = chains.masses, chains.tuning
     offsets = _in_weights(layout, target, masses, chains.offset)
+    squares, apart = _by_row(jnp.square, offsets), _by_row(lambda d: _gap(d) ** 2, offsets)
     points = _add(layout, target, offsets)
     losses, slopes = layout.each_row(lambda w: objective.gradient(w, batches[0]), points)
     gap = target.nbeta * (losses[1:] - losses[0]).mean(1)
+    census = chains.census.seeing(objective, slopes, step)
     gradients = [target.nbeta * g for g in jax.vmap(layout.matrices.stack)(slopes)]
     turned = [mass.rotate(m.bases, g) for m, g in zip(masses, gradients, strict=True)]
     force = [
-        m.scale * (g + gamma * m.scale * x)
+        m.scale * (g + m.scale * (gamma * x))
         for m, g, x in zip(masses, turned, chains.offset, strict=True)
     ]
+    work = _by_row(lambda m, x, g: m.scale * _gap(x) * _gap(g), masses, chains.offset, turned)
     # Observables are paired with the trace, which must then be the loss alone.
     gap += jnp.where(target.observes, 0, _slope_control(target, chains, force))
     change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), force, chains.force)
@@ -114,20 +124,15 @@ def _advance(
     rate = 2 / (old.age + 2)  # so that the mean forgets its first steps
     mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, offset)
 
-    def learn() -> tuple[Any, ...]:
-        sizes = objective.sums(jax.tree.map(abs, slopes))
+    def learn() -> list[mass.Mass]:
         seen = [jnp.where(signs.is_sound, _gap(g), 0) for g in turned]
-        finite = chains.finite_gradient & (jnp.isfinite(sizes) | (step > 0))
-        return list(map(mass.learn, masses, seen)), finite, chains.felt | (sizes != 0)
+        return list(map(mass.learn, masses, seen))
 
-    known = masses, chains.finite_gradient, chains.felt
-    masses, finite, felt = jax.lax.cond(controls.learns | (step == 0), learn, lambda: known)
-    virial = _by_row(lambda d, g: _gap(d) * _gap(g + gamma * d), offsets, gradients)
-    squares = _by_row(jnp.square, offsets)
+    masses = jax.lax.cond(controls.learns, learn, lambda: masses)
     log = Log(
         gap=jnp.where(is_sane[1:], gap, jnp.inf),
         weight=(old.step + tuning.step) / 2,
-        explored=virial / objective.model.dimension,
+        explored=(work + gamma * apart) / objective.model.dimension,
         distance=jnp.sqrt(squares[1:]),
         memory=old.memory,
         crossing=old.steps_to_move(jnp.concatenate(spreads).max()),
@@ -138,7 +143,7 @@ def _advance(
     )
     restarts = chains.restarts + ~is_sane[1:]
     rows = offset, momentum, force, change
-    return Chains(chains.group, *rows, mode, masses, tuning, restarts, finite, felt), log
+    return Chains(chains.group, *rows, mode, masses, tuning, restarts, census), log
 
 
 def _slope_control(target: Target, chains: Chains, force: Stacks) -> Float[Array, " chain"]:
@@ -146,7 +151,7 @@ def _slope_control(target: Target, chains: Chains, force: Stacks) -> Float[Array
 
     A force has a mean of zero, and stands in for the offset (Assaraf and Caffarel, 1999).
     """
-    pulls = [m.scale**2 * x for m, x in zip(chains.masses, chains.mode, strict=True)]
+    pulls = [m.scale * (m.scale * x) for m, x in zip(chains.masses, chains.mode, strict=True)]
     return target.localization * _by_row(lambda pull, f: pull * _gap(f), pulls, force)
 
 
@@ -159,7 +164,8 @@ def _read_signs(
 
     def felt_noise(new: Array, last: Array, own: mass.Mass) -> Array:
         """Noise undoes its own change at the next step. The loss has only its share of the mass."""
-        return -_gap(new) * _gap(last) * (1 - target.localization * own.scale**2)
+        undone = -_gap(new) * _gap(last)  # XLA would store a product of the scales alone
+        return undone - undone * target.localization * own.scale * own.scale
 
     sizes = [m.scale.size for m in chains.masses]
     squared = sum(

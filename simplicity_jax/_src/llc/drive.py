@@ -199,7 +199,11 @@ def _end(layout: Layout, target: Target, state: Any) -> Ending:
     sampler, first = _sampler(target), jax.tree.map(lambda x: x[0], state)
     mode, rows = sampler.positions(layout, target, first)
     tuned = jax.vmap(functools.partial(sampler.report, layout, target))(state)
-    small = state.finite_gradient.all(0), state.felt.any(0), jax.tree.map(jnp.ravel, tuned)
+    small = (
+        state.census.finite_gradient.all(0),
+        state.census.felt.any(0),
+        jax.tree.map(jnp.ravel, tuned),
+    )
     cold, hot = (jax.tree.map(lambda x, i=i: x[i], rows) for i in (0, 1))
     return Ending(mode, cold, hot, *layout.placement.gather(small))
 

@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import like, vary_like
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.target import (
+    Census,
     Controls,
     Log,
     Rows,
     Target,
     batches_at,
+    new_census,
     step_key,
     take_steps,
 )
@@ -40,8 +42,7 @@ class Chains(NamedTuple):
     group: Int[Array, ""]
     rows: Weights
     states: PyTree
-    finite_gradient: Bool[Array, " array"]  # at the start
-    felt: Bool[Array, " array"]  # whether an array has ever had a gradient
+    census: Census
 
 
 class View:
@@ -121,8 +122,7 @@ def start(
     with target.objective.arithmetic.precision():
         anchor, hot = _evaluate(layout, target, rows, batches[0])
         states = layout.each_row(begin, (keys, hot))
-    flags = jnp.zeros(len(target.objective.moving), bool)
-    return Chains(group, rows, states, ~flags, flags)
+    return Chains(group, rows, states, new_census(target.objective))
 
 
 def block(
@@ -177,13 +177,9 @@ def _advance(
     moved, states, log = layout.each_row(advance, (keys, chains.states, hot))
     rows = jax.tree.map(lambda old, new: old.at[1:].set(new), chains.rows, moved)
 
-    def feel() -> tuple[Array, Array]:
-        sizes = objective.sums(jax.tree.map(lambda g: abs(g).sum(0), hot[1][1]))
-        finite = chains.finite_gradient & (jnp.isfinite(sizes) | (step > 0))
-        return finite, chains.felt | (sizes != 0)
-
-    flags = jax.lax.cond(adapts | inspects, feel, lambda: (chains.finite_gradient, chains.felt))
-    return Chains(chains.group, rows, states, *flags), log
+    see = functools.partial(chains.census.seeing, objective, hot[1][1], step)
+    census = jax.lax.cond(adapts | inspects, see, lambda: chains.census)
+    return Chains(chains.group, rows, states, census), log
 
 
 def _evaluate(layout: Layout, target: Target, rows: Weights, batch: Batch) -> tuple[Any, Any]:

@@ -105,7 +105,9 @@ class Schedule:
         if judge:
             is_warm = step <= clock.cool_at
             is_ready = xp.where(
-                is_warm, step >= clock.annealed_at + _FEWEST_WARM, step >= clock.first_kept + _FEWEST_KEPT
+                is_warm,
+                step >= clock.annealed_at + _FEWEST_WARM,
+                step >= clock.first_kept + _FEWEST_KEPT,
             )
             start = xp.where(is_warm, (clock.annealed_at + step) // 2, clock.first_kept)
             clock = update_if(is_ready, functools.partial(judge, start), clock)

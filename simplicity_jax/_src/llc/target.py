@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import like, vary_like
 from simplicity_jax._src.core.keys import KeyWords, as_key
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.objective.data import Batch
+from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.objective import Objective
 from simplicity_jax._src.samplers.base import Sampler
 
@@ -65,6 +66,23 @@ class Log(NamedTuple):
 
 
 Rows = Float[Array, "field chain step"]  # a `Log` as one array
+
+
+class Census(NamedTuple):
+    """What the gradients have shown of each array."""
+
+    finite_gradient: Bool[Array, " array"]  # at the start
+    felt: Bool[Array, " array"]  # whether it has ever had one
+
+    def seeing(self, objective: Objective, rows: Weights, step: Array) -> "Census":
+        sizes = objective.sums(jax.tree.map(lambda g: abs(g[-1]), rows))
+        finite = self.finite_gradient & (jnp.isfinite(sizes) | (step > 0))
+        return Census(finite, self.felt | (sizes != 0))
+
+
+def new_census(objective: Objective) -> Census:
+    flags = jnp.zeros(len(objective.moving), bool)
+    return Census(~flags, flags)
 
 
 def is_plausible(gap: Any, dimension: Any) -> Any:
