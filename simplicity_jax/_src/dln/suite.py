@@ -104,7 +104,7 @@ class Trial:
         return self.shape[0]
 
     def with_default_batch(self) -> "Trial":
-        """Annealed chains must keep up as nbeta rises, and their pace is the batch over the width."""
+        """Annealed chains must keep up as nbeta rises, at a pace of the batch over the width."""
         width = round(int(statistics.geometric_mean(self.drawn_widths)), -2)
         size = max(_PAPER_BATCH, width * (self.protocol == "limit"))
         return dataclasses.replace(self, batch_size=size)

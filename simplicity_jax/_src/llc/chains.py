@@ -162,10 +162,10 @@ def _read_signs(
     jerk = jax.tree.map(jnp.subtract, change, chains.change)
     cold, hot = _by_row(lambda u: u[:1] ** 2, jerk), _by_row(lambda u: _gap(u) ** 2, jerk)
 
-    def felt_noise(new: Array, last: Array, own: mass.Mass) -> Array:
-        """Noise undoes its own change at the next step. The loss has only its share of the mass."""
-        undone = -_gap(new) * _gap(last)  # XLA would store a product of the scales alone
-        return undone - undone * target.localization * own.scale * own.scale
+    def felt_noise(jerk: Array, own: mass.Mass) -> Array:
+        """The loss has only its share of the mass."""
+        square = _gap(jerk) ** 2  # XLA would store a product of the scales alone
+        return square - square * target.localization * own.scale * own.scale
 
     sizes = [m.scale.size for m in chains.masses]
     squared = sum(
@@ -174,7 +174,9 @@ def _read_signs(
     is_bounded = is_plausible(gap, target.objective.model.dimension)
     is_sane = jnp.append(jnp.isfinite(cold), jnp.isfinite(hot) & is_bounded)
     noise = jnp.append(cold, hot.mean()) / 6 * (chains.tuning.age > 0)
-    batch_noise = _by_row(felt_noise, change, chains.change, chains.masses).mean()
+    batch_noise = 0 * noise[1]
+    if not target.objective.data.whole:
+        batch_noise = _by_row(felt_noise, jerk, chains.masses).mean() / 6 * (chains.tuning.age > 1)
     return Signs(noise, batch_noise, jnp.sqrt(squared), gap.mean(), is_sane.all()), is_sane
 
 

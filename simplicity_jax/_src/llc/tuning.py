@@ -42,7 +42,7 @@ class Signs(NamedTuple):
     """What one step shows, in whitened coordinates."""
 
     noise: Float[Array, " 2"]  # in the cold row's force, and in the hot rows' beyond that
-    batch_noise: Scalar  # the part of the second that is new at each step, and that the loss feels
+    batch_noise: Scalar  # the part of the second that the loss feels; none on all the data
     spread: Scalar  # the root mean square of the hot rows' offsets from the cold one
     gap: Scalar
     is_sound: Bool[Array, ""]  # whether no row has blown up
