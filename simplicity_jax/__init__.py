@@ -7,6 +7,7 @@ from simplicity_jax._src.degree.penalty import degree_penalty, sine_ramp
 from simplicity_jax._src.degree.result import EDResult
 from simplicity_jax._src.io.results import load, save
 from simplicity_jax._src.llc.analyses.calibrate import calibrate
+from simplicity_jax._src.llc.analyses.fluctuation import singular_fluctuation
 from simplicity_jax._src.llc.analyses.influence import influence, susceptibility
 from simplicity_jax._src.llc.analyses.numpyro_models import numpyro_llc
 from simplicity_jax._src.llc.analyses.refined import attention_head, llc_by_head, llc_by_layer
@@ -54,6 +55,7 @@ __all__ = [
     "samplers",
     "save",
     "sine_ramp",
+    "singular_fluctuation",
     "study",
     "susceptibility",
     "to_xarray",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import xarray
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import simplicity_jax as sj
 
@@ -79,3 +80,39 @@ def test_the_map_has_a_row_for_each_part_and_pales_what_is_noise():
     np.testing.assert_array_equal(image.get_alpha() == 1, abs(values) > 1)
     with pytest.raises(ValueError, match="study with probes"):
         sj.plot.susceptibilities(found.drop_vars("susceptibility"))
+
+
+SETTING = {"localization": 10.0, "relative": 1, "nbeta": 62.57, "baseline": "mode"}
+
+
+def texts(ax):
+    return " ".join(x.get_text() for x in ax.figure.findobj(Text))
+
+
+def test_bars_and_maps_take_a_study_or_a_selection_and_state_its_setting():
+    found = table([1, 2], ["all", *HEADS]).assign_attrs(SETTING)
+    ax = sj.plot.by_layer(found.sel(step=2, data="web"), ax=Figure().add_subplot())
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], found.llc[1, :, 0])
+    maps = sj.plot.by_head(found, ax=Figure().add_subplot())
+    shown = {x.get_title(): x.images[0].get_array() for x in maps.figure.axes if x.images}
+    np.testing.assert_array_equal(shown["step 2"], found.llc[1, 1:, 0].values.reshape(2, 12))
+    assert len(shown) == 2 and f"all: {found.llc[1, 0, 0]:.4g}" in texts(maps)
+    tokens = sj.plot.susceptibilities(found, ax=Figure().add_subplot())
+    for each in (ax, maps, tokens, drawn(found)):
+        assert "gamma = relative(10), nbeta = 62.57" in texts(each)
+    with pytest.raises(TypeError, match="all its variables"):
+        sj.plot.by_layer(found.llc)
+
+
+def test_selections_are_compared_cell_by_cell():
+    found = table([1, 2], ["all", "a"]).assign_attrs(SETTING)
+    early, late = found.sel(step=1), found.sel(step=[2])
+    change = sj.compare(early, late)
+    np.testing.assert_allclose(change.difference, found.llc.diff("step").squeeze(), rtol=1e-5)
+    np.testing.assert_allclose(change.stderr, np.hypot(*found.stderr[..., 0]), rtol=1e-5)
+    assert change.ok.sel(part="a") == found.ok.sel(part="a").all()
+    assert sj.compare([early, early], [late, late]).difference.dims == ("part",)
+    with pytest.warns(RuntimeWarning, match="differ in nbeta"):
+        assert not sj.compare(early, late.assign_attrs(nbeta=630.0)).ok.any()
+    with pytest.raises(ValueError, match="Select the same"):
+        sj.compare(found, table([1, 3], ["all", "a"]))

@@ -9,8 +9,10 @@ import shutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from simplicity_jax._src.core.progress import say
@@ -18,7 +20,7 @@ from simplicity_jax._src.io.identity import fingerprint
 from simplicity_jax._src.llc.analyses.influence import as_draws
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.lm.architecture import read_architecture
-from simplicity_jax._src.lm.decoder import check_tokens, is_predicted
+from simplicity_jax._src.lm.decoder import Decoder, check_tokens, is_predicted
 from simplicity_jax._src.lm.hub import fetch, load_tokenizer, read_json
 from simplicity_jax._src.lm.loading import load
 from simplicity_jax._src.lm.recording import is_complete, record_losses, token_texts
@@ -61,7 +63,21 @@ class StoredProbes(Probes):
         return is_complete(file_of(stem, ".zarr"))
 
 
-def read_checkpoints(arguments: argparse.Namespace) -> dict[Label, Checkpoint]:
+def load_onto(mesh: Mesh | None, name: str, revision: str | None) -> Decoder:
+    """Each matrix is split along its longest axis that the mesh's axis "model" divides."""
+    model, shards = load(name, revision=revision), mesh.shape["model"] if mesh else 1
+    if mesh is None or shards == 1:
+        return model
+
+    def place(array: Array) -> Array:
+        lengths = [size * (size % shards == 0) for size in array.shape]
+        spec = [None] * int(np.argmax(lengths)) + ["model"] if any(lengths) else []
+        return jax.device_put(array, NamedSharding(mesh, jax.P(*spec)))  # type: ignore[no-any-return]
+
+    return jax.tree.map(place, model)  # type: ignore[no-any-return]
+
+
+def read_checkpoints(arguments: argparse.Namespace, mesh: Mesh | None) -> dict[Label, Checkpoint]:
     """Bad text fails here, before the work."""
     cut = {name: getattr(arguments, name) for name in ("length", "start_token", "pack")}
     known: dict[str, Any] = {}  # so that revisions hold their tokens once
@@ -76,7 +92,7 @@ def read_checkpoints(arguments: argparse.Namespace) -> dict[Label, Checkpoint]:
 
         data: dict[Label, DataSet] = {str(text): DataSet(tokens(text)) for text in arguments.text}
         probes = arguments.probes and StoredProbes(tokens(arguments.probes), _DRAWS, name, revision)
-        return Checkpoint(functools.partial(load, name, revision=revision), data, probes)
+        return Checkpoint(functools.partial(load_onto, mesh, name, revision), data, probes)
 
     return {
         f"{name}@{revision}" if revision else name: checkpoint(name, revision)

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
 from simplicity_jax._src.cli import flags, language, out_folder
 from simplicity_jax._src.cli.figure import Panels, save_figure
@@ -58,6 +59,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, help="sequences per step")
     add("--step-size", type=float, help="run SGLD at this step, in place of the default sampler")
     add("--devices", type=count, help="spread the chains over this many (default: all)")
+    add("--shard", type=count, default=1, help="split the model over this many of the devices")
+    add("--microbatches", type=count, default=1, help="take each batch in this many parts")
+    add("--compute-dtype", choices=("bfloat16", "float16"), help="of the model (default: float32)")
     add("--seed", type=flags.seed, default=0)
     add("--probes", type=path, help="write this text's per-token losses to Zarr, under --out")
     add("--out", type=path, help="keep results and checkpoints here; a rerun resumes")
@@ -71,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.probes and not arguments.out:
         raise ValueError("--probes needs --out, where its losses are written.")
     options, key = _options(arguments), jax.random.key(arguments.seed)
-    checkpoints = language.read_checkpoints(arguments)
+    checkpoints = language.read_checkpoints(arguments, options["devices"])
     options["nbeta"] = language.nbeta(checkpoints, arguments)
     by, place = None if arguments.by == "model" else arguments.by, (arguments.out, None)
     with open_study(key, loss, checkpoints, by, options, *place, arguments.dry_run) as study:
@@ -84,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
             say(cost_table(study).attrs["message"], is_result=True)
             return
         if found := study.calibration:
-            say(f"{found}\n{found.explain(spelling(None))}")
+            say(f"{found}\n{study.explain_setting(spelling(None))}")
         results = _measure(study, arguments)
         table = language.with_tokens(results_table(study), study)
     messages = (explain(x, spelling(x)) for x in results.values() if not x.ok or x.regime)
@@ -97,8 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
         for cell in filter(results.__contains__, study.cells):
             title, part = _title(cell, arguments), cell.part
             title, part = ("", title) if by is None else (title, part)
-            if by is None or part != WHOLE:
-                panels.setdefault(title, {})[part] = results[cell]
+            panels.setdefault(title, {})[part] = results[cell]
         save_figure(panels, table, arguments)
     if study.failures:
         cell, cause = next(iter(study.failures.items()))
@@ -108,7 +111,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    devices = flags.take_devices(arguments.devices)[: arguments.chains]
+    devices, shards = flags.take_devices(arguments.devices), arguments.shard
+    if len(devices) % shards:
+        raise ValueError(f"--shard ({shards}) must divide the number of devices ({len(devices)}).")
+    lanes = np.reshape(devices, (-1, shards))[: arguments.chains]
     is_relative = arguments.relative is not None
     return {
         "localization": relative(arguments.relative) if is_relative else arguments.localization,
@@ -118,7 +124,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         or (_STEPS if arguments.probes or arguments.step_size else None),
         "batch_size": arguments.batch_size,
         "sampler": None if arguments.step_size is None else sgld(arguments.step_size, noise="auto"),
-        "devices": devices if len(devices) > 1 else None,
+        "devices": jax.sharding.Mesh(lanes, ("chains", "model")) if lanes.size > 1 else None,
+        "microbatches": arguments.microbatches,
+        "compute_dtype": arguments.compute_dtype,
     }
 
 

@@ -84,5 +84,5 @@ def reuse_older_runs(study: Study, arguments: argparse.Namespace) -> None:
         part = next((name for name in study.parts if name.startswith("blocks")), WHOLE)
         tokens = next(iter(checkpoints.values())).data[study.data[0]].examples
         if (path := out / f"calibration-{digest(list(checkpoints), part, tokens)}.npz").exists():
-            study.adopt(storage.load(path))
+            study.adopt(storage.load(path), list(checkpoints))
     study.older_digest = of_cell

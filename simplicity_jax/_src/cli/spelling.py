@@ -6,14 +6,20 @@ from simplicity_jax._src.llc.judging.advice import Spelling
 from simplicity_jax._src.llc.judging.result import LLCResult
 
 _FLAGS = {"num_steps": "steps", "num_chains": "chains"}
+_DROPPED = {
+    "sampler": "no --step-size",
+    "num_steps": "no --steps",
+    "localization": "no --localization or --relative",
+    "compute_dtype": "no --compute-dtype",
+}
 
 
 def spelling(result: LLCResult | None) -> Spelling:
     """Where an option has no flag, it names the flag that does most of the same for `result`."""
 
     def spell(name: str, value: Any) -> str:
-        if name == "sampler":
-            return "no --step-size, for the default sampler"
+        if value is None:
+            return _DROPPED.get(name, "")
         if name == "control_variates":
             return "--baseline mode, which corrects each batch's gradient"
         if result is not None:

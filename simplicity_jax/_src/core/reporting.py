@@ -5,21 +5,36 @@ import pathlib
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+
+from simplicity_jax._src.core.control import is_traced
 
 _PACKAGE = str(pathlib.Path(__file__).parents[1])
 
 
-def flat_metrics(prefix: str, scalars: Mapping[str, Any]) -> dict[str, float]:
-    """A batch of results gives one entry for each, as in "llc[2,0,1]"."""
+def flat_metrics(prefix: str, scalars: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch of results gives one entry for each, as in "llc[2,0,1]". Traced ones stay arrays."""
+    prefix += "/" * prefix[-1:].isalnum()
+    if is_traced(scalars):
+        arrays = {name: jnp.asarray(x, float) for name, x in scalars.items()}
+        number: Any = jnp.asarray
+    else:
+        arrays, number = {name: np.asarray(x) for name, x in scalars.items()}, float  # type: ignore[misc]
     return {
-        prefix + name + (str(list(point)).replace(" ", "") if point else ""): float(value)
-        for name, values in scalars.items()
-        for point, value in np.ndenumerate(np.asarray(values))
+        prefix + name + (str(list(point)).replace(" ", "") if point else ""): number(values[point])
+        for name, values in arrays.items()
+        for point in np.ndindex(values.shape)
     }
+
+
+def some(names: Sequence[Any], most: int = 6) -> str:
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most} more" * (
+        len(names) > most
+    )
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:

@@ -70,8 +70,8 @@ class EDResult(struct.PyTreeNode):
             raise RuntimeError(failure(self))
         return self
 
-    def metrics(self, prefix: str = "ed/") -> dict[str, float]:
-        """Plain numbers for a logger."""
+    def metrics(self, prefix: str = "ed/") -> dict[str, Any]:
+        """Floats for a logger, or under `jit` arrays."""
         names = ("ed", "stderr", "tail_share", "ok")
         return flat_metrics(prefix, {name: getattr(self, name) for name in names})
 

@@ -10,6 +10,7 @@ import logging
 import os
 import urllib.parse
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from simplicity_jax._src.core.keys import is_key
 from simplicity_jax._src.core.reporting import warn
 
 FORMAT_VERSION = 5
+_COMPILED_FROM = 2**22  # entries
 Header = dict[str, Any]
 
 
@@ -38,6 +40,7 @@ class Folder:
         import orbax.checkpoint as ocp  # slow to import
 
         self.path, self._ocp, self._sound = as_folder(directory), ocp, -1
+        self._writing: Future[None] | None = None
         # OCDBT finds its parts by a pattern, and so loses them under a folder such as "run[1]".
         self._arrays = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
 
@@ -83,15 +86,37 @@ class Folder:
     def save(
         self, header: Header, arrays: dict[str, Any], is_ours: Callable[[Header], bool]
     ) -> None:
-        """Keeps the sound checkpoint before this one, and whatever is not known to be ours."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        """Copies the arrays, and writes them while the caller goes on. See `wait`."""
+        self.wait()
         arrays = {name: plain(x) for name, x in arrays.items() if x.size}
-        # Orbax cannot list the shards of every array that is replicated across hosts.
-        whole = [name for name, x in arrays.items() if getattr(x, "is_fully_replicated", True)]
-        arrays |= {name: np.asarray(arrays[name]) for name in whole}
         header = header | {"format_version": FORMAT_VERSION, "library_version": VERSION}
         header["checksums"] = {name: int(checksum(x)) for name, x in arrays.items()}
         header["checksum"] = _digest(header)
+        # Orbax cannot list the shards of every array that is replicated across hosts.
+        is_alone = jax.process_count() == 1
+        whole = [
+            n for n, x in arrays.items() if is_alone or getattr(x, "is_fully_replicated", True)
+        ]
+        arrays |= {name: np.array(arrays[name]) for name in whole}
+        if (
+            not is_alone
+        ):  # the hosts wait for each other, which must not cross the chains' exchanges
+            return self._replace(header, arrays, is_ours)
+        pool = ThreadPoolExecutor(1)
+        self._writing = pool.submit(self._replace, header, arrays, is_ours)
+        return pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is written. It raises whatever went wrong with that."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _replace(
+        self, header: Header, arrays: dict[str, Any], is_ours: Callable[[Header], bool]
+    ) -> None:
+        """Keeps the sound checkpoint before this one, and whatever is not known to be ours."""
+        self.path.mkdir(parents=True, exist_ok=True)
         entries = dict(zip(_entry_names(arrays), map(arrays.get, sorted(arrays)), strict=True))
         # Every process reads these headers before the save, so before the first deletes any.
         older = [number for number in self._manager.all_steps() if number < self._sound]
@@ -151,7 +176,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def checksum(array: Any) -> Any:
     """Against damage. It is 32 bits, and no host needs the whole array."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+    if array.size > _COMPILED_FROM or not getattr(array, "is_fully_addressable", True):
         return jax.jit(_mix)(array)
     return _mix(np.asarray(array))  # which needs no compiling
 

@@ -39,6 +39,19 @@ def differences(first: Any, second: Any) -> list[str]:
     return [name for name, same in agreements(first, second).items() if not np.all(same)]
 
 
+def describe(run: Any) -> str:
+    """The setting of one estimate, or of a study; empty for anything else."""
+    gamma, is_relative, nbeta, baseline = _setting(run).values()
+    if gamma is None or np.ndim(gamma):
+        return ""
+    origin = ", from w*" * (baseline == "start")
+    return f"gamma = {as_written(gamma, is_relative)}, nbeta = {nbeta:.4g}{origin}"
+
+
+def as_written(strength: Any, is_relative: Any) -> str:
+    return f"relative({strength:g})" if is_relative else f"{strength:g}"
+
+
 def _setting(run: Any) -> dict[str, Any]:
     found = {name: getattr(run, name, None) for name in ("localization", "relative", "nbeta")}
     # A store of losses holds the loss at the baseline under this name.

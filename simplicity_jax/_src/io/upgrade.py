@@ -295,6 +295,11 @@ def study_records(record: Record) -> list[Record]:
     return [record, *(older | {"num_steps": record["num_steps"] or x} for x in (4000, 1000))]
 
 
+def calibrations_on_a_part(records: list[Record]) -> list[Record]:
+    """In 0.3.0, a study of parts calibrated on one of them."""
+    return [record | {"on the whole": False} for record in records]
+
+
 def store_run(run: str, probes: PyTree) -> str:
     """The attribute "run" in a store of losses of format version 1."""
     return run + short_fingerprint(probes)

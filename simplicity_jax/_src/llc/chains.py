@@ -59,7 +59,7 @@ def start(
     offset = zeros = [jnp.zeros((1 + layout.chains, *x.shape), zero.dtype) for x in stacks]
     if rows is not None:
         moved = jax.tree.map(jnp.subtract, rows, objective.origin)
-        offset = jax.vmap(lambda w: layout.matrices.stack(objective.packing.unpack(w)))(moved)
+        offset = _stack(layout, target, jax.vmap(objective.packing.unpack)(moved))
         offset = [x / m.scale for x, m in zip(offset, masses, strict=True)]
     return Chains(
         group,
@@ -102,7 +102,7 @@ def _advance(
     losses, slopes = layout.each_row(lambda w: objective.gradient(w, batches[0]), points)
     gap = target.nbeta * (losses[1:] - losses[0]).mean(1)
     census = chains.census.seeing(objective, slopes, step)
-    gradients = [target.nbeta * g for g in jax.vmap(layout.matrices.stack)(slopes)]
+    gradients = [target.nbeta * g for g in _stack(layout, target, slopes)]
     turned = [mass.rotate(m.bases, g) for m, g in zip(masses, gradients, strict=True)]
     force = [
         m.scale * (g + m.scale * (gamma * x))
@@ -238,12 +238,18 @@ def _in_weights(layout: Layout, target: Target, masses: list[mass.Mass], rows: S
     model = target.objective.model
     if not model.masks:
         return offsets
-    moving = layout.matrices.stack(model.masked(jax.tree.map(jnp.ones_like, model.weights)))
+    moving = layout.matrices.stack(
+        model.masked(jax.tree.map(jnp.ones_like, model.weights)), target.places
+    )
     return jax.tree.map(jnp.multiply, offsets, moving)  # type: ignore[no-any-return]
 
 
+def _stack(layout: Layout, target: Target, rows: Weights) -> Stacks:
+    return jax.vmap(layout.matrices.stack, (0, None))(rows, target.places)
+
+
 def _add(layout: Layout, target: Target, offsets: Stacks) -> Weights:
-    moves = jax.vmap(layout.matrices.unstack)(offsets)
+    moves = jax.vmap(layout.matrices.unstack, (0, None))(offsets, target.places)
     return jax.tree.map(jnp.add, target.objective.origin, moves)  # type: ignore[no-any-return]
 
 

@@ -49,6 +49,12 @@ class Streamed(dict[str, Callable[[Any], Any]]):
         self.sink = sink
 
 
+class Summed(dict[str, Callable[[Any], Any]]):
+    """`observables` of which only sums are kept: over stretches of a chain, weighted by time."""
+
+    stretches = 8
+
+
 class Progress(NamedTuple):
     """All that changes in a run."""
 
@@ -74,6 +80,7 @@ class Run:
     def __init__(self, plan: Plan, target: Target, dimension: Scalar, sink: Sink | None) -> None:
         self.plan, self.target, self._dimension, self._sink = plan, target, dimension, sink
         self._call, self._gamma = plan.layout.call, self._on_host(target.localization)
+        self._ahead: dict[int, Batch] = {}  # batches from the host, by the step that they begin at
 
     def start(self, rows: Weights | None = None, clock: Clock | None = None) -> Progress:
         """`rows` has the axes (group, row), or broadcasts to them. By default all are at w*."""
@@ -100,7 +107,11 @@ class Run:
             progress = update_if(schedule.draws(progress.clock)[0], self._record, progress)
         controls = schedule.controls(clock := progress.clock, plan.layout.block)
         given = progress.chains, target, controls, self._fed(controls)
+        later = controls._replace(step=controls.step + controls.count)
+        wanted = plan.feed and self._call(_draw_batches, target, later)
         moved, rows = self._call(_block, *given, donates=True, seldom=False)
+        if plan.feed and wanted:  # while the devices are busy
+            self._ahead = {int(later.step): plan.feed.fill(wanted)}
         log = self._write(progress, rows)
         clock = clock._replace(step=clock.step + controls.count)
         looks = clock.step == clock.next_look
@@ -137,6 +148,8 @@ class Run:
         found = self._on_host(
             self._call(_observe, self.target, plan.observables, progress.chains, seldom=False)
         )
+        if plan.schedule.stretches:
+            return progress._replace(draws=self._added(progress, number, found))
         if plan.traced:
             write = lambda old, new: old.at[:, number].set(new[: plan.num_chains])  # noqa: E731
             return progress._replace(draws=jax.tree.map(write, progress.draws, found))
@@ -148,20 +161,37 @@ class Run:
                 old[chain, number] = new
         return progress
 
+    def _added(self, progress: Progress, number: Any, found: PyTree) -> PyTree:
+        schedule, step, xp = (
+            self.plan.schedule,
+            progress.clock.step,
+            progress.log.__array_namespace__(),
+        )
+        time = xp.where(step > 0, Log(*progress.log).weight[:, step - 1], 0)
+        stretch = number // -(-len(schedule.draw_steps) // schedule.stretches)
+        shares = time[:, None] * (np.arange(schedule.stretches) == stretch)
+
+        def add(sums: Array, new: Array) -> Array:
+            return sums + xp.einsum("cs,c...->cs...", shares, new[: len(sums)]).astype(sums.dtype)  # type: ignore[no-any-return]
+
+        return jax.tree.map(add, progress.draws, found)
+
     def _blank_draws(self) -> dict[str, PyTree]:
         plan, xp = self.plan, jnp if self.plan.traced else np
         if self._sink or not plan.observables:
             return {}
         shapes = jax.eval_shape(self.observe, self.target.objective.origin)
-        sizes = {"num_chains": plan.num_chains, "draws": len(plan.schedule.draw_steps)}
+        sizes = {"num_chains": plan.num_chains, "draws": plan.schedule.num_records}
         for name, tree in shapes.items():
             size = sum(x.size for x in jax.tree.leaves(tree))
             check_size(33, **sizes, **{f"the size of observables[{name!r}]": size})
         return jax.tree.map(lambda x: xp.zeros((*sizes.values(), *x.shape), x.dtype), shapes)  # type: ignore[no-any-return]
 
     def _fed(self, controls: Controls) -> Batch | None:
-        feed = self.plan.feed
-        return feed and feed.fill(self._call(_draw_batches, self.target, controls))
+        if (feed := self.plan.feed) is None:
+            return None
+        ahead = self._ahead.pop(int(controls.step), None)
+        return ahead or feed.fill(self._call(_draw_batches, self.target, controls))
 
     def _on_host(self, tree: PyTree) -> PyTree:
         return tree if self.plan.traced else jax.device_get(tree)

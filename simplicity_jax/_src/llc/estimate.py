@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from simplicity_jax._src.core.devices import Devices, adopt_callers_mesh
 from simplicity_jax._src.core.progress import Bar, progress_bar
-from simplicity_jax._src.core.reporting import warn
+from simplicity_jax._src.core.reporting import some, warn
 from simplicity_jax._src.llc.drive import Progress, Sink
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.summary import summarize
@@ -21,7 +21,7 @@ from simplicity_jax._src.llc.localization import Localization, Relative
 from simplicity_jax._src.llc.plan import Plan, make_plan
 from simplicity_jax._src.llc.resuming import Checkpointer, open_checkpoint
 from simplicity_jax._src.llc.site import Site
-from simplicity_jax._src.llc.walk import choose
+from simplicity_jax._src.llc.walk import choose, local_nbeta
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.samplers.base import Sampler
 
@@ -75,8 +75,8 @@ def estimate_llc(
       data: a pytree of arrays, memory-mapped or not, with one row per example; or, with `n`, a
         pure function from a key to a batch, or an iterable of batches.
       localization: gamma, the strength of the pull towards w*: a number, or `relative(g)`.
-        The default is 1 unless that is `FAR`, and then the weakest whole decade of `relative`
-        that is well clear of it. `calibrate` chooses one for several models.
+        The default is 1 unless that is `FAR`, and then a whole decade of `relative` that is
+        `LOCAL`, if one is. `calibrate` chooses one for several models.
       nbeta: the inverse temperature times n. The default is n / log n.
       baseline: "mode", the default; or "start", which takes L(w*) for L(m), as published.
       sampler: from `samplers`. The default, `samplers.adaptive()`, tunes itself.
@@ -124,7 +124,7 @@ def estimate_llc(
     with progress_bar("LLC", "steps", progress and not plan.traced) as bar:
         result = measure(plan, checkpointer, getattr(observables, "sink", None), bar)
     if not plan.traced:
-        warn_of(result)
+        warn_of({"": result})
     return result
 
 
@@ -162,15 +162,22 @@ def measure(plan: Plan, saved: Checkpointer | None, sink: Sink | None, bar: Bar)
     if plan.traced:
         return summarize(plan, progress, facts)
     site.check(facts)
+    if plan.localization is None and summarize(plan, progress, facts).regime:
+        bar.begin("looking for a LOCAL setting")
+        facts = facts._replace(local_nbeta=local_nbeta(site, on_block))
     facts = saved.finish(plan, progress, facts) if saved else facts
     return jax.device_put(summarize(plan, progress, facts))  # type: ignore[no-any-return]
 
 
-def warn_of(result: LLCResult, where: str = "") -> None:
-    if not result.ok:
-        warn(f"{UNRELIABLE} {where}{result.message}")
-    elif result.regime:
-        warn(f"{MISLEADING} {where}{result.message}", UserWarning)
+def warn_of(results: Mapping[str, LLCResult]) -> None:
+    """One warning for all. Each name says where its result is from."""
+    if faulty := {name: x for name, x in results.items() if not x.ok or x.regime}:
+        is_ok = all(x.ok for x in faulty.values())
+        first = next(name for name, x in faulty.items() if is_ok or not x.ok)
+        others = [name for name in faulty if name != first]
+        where = f"{some(others)} need care too. " * bool(others) + f"In {first}: " * bool(first)
+        finding, category = (MISLEADING, UserWarning) if is_ok else (UNRELIABLE, RuntimeWarning)
+        warn(f"{finding} {where}{faulty[first].message}", category)
 
 
 def shared_localization(

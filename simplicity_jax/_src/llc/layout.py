@@ -1,7 +1,6 @@
 """How a run's chains share the devices, and how its functions are compiled."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class Layout(NamedTuple):
     ) -> Any:
         """`fn(self, *args)`, compiled. If it `donates`, the first of `args` is used up."""
         is_outermost = not is_traced(args)  # only such a program takes options and donations
-        is_hasty = seldom and sum(math.prod(x.shape) for x in self.matrices.stacks) <= _SMALL_MODEL
+        is_hasty = seldom and self.matrices.size <= _SMALL_MODEL and not self.matrices.uncropped
         programs, kind = programs_for(args), (fn, is_outermost, is_hasty, self.placement)
         if kind not in programs:
             options: Any = {"compiler_options": compiler_options(self.placement.device, is_hasty)}

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from simplicity_jax._src.core.devices import spec_of
 from simplicity_jax._src.objective.model import Weights
 
 Stacks = list[Float[Array, "... matrix left right"]]
+# For an array that moves only in part: along each axis the places that do, or None for all.
+Places = dict[str, tuple[Int[Array | np.ndarray, " place"] | None, ...]]
 _JOINED_UP_TO = 256  # weights; so few are one vector, and get a dense mass
 
 
@@ -30,8 +32,15 @@ class Stack(NamedTuple):
 class Matrices:
     stacks: tuple[Stack, ...]
     shapes: tuple[tuple[str, tuple[int, ...], np.dtype], ...]  # of each array, by name
+    uncropped: tuple[tuple[str, tuple[int, ...]], ...]  # the true shapes of those with `Places`
 
-    def stack(self, weights: Weights) -> Stacks:
+    @property
+    def size(self) -> int:
+        return sum(math.prod(stack.shape) for stack in self.stacks)
+
+    def stack(self, weights: Weights, places: Places) -> Stacks:
+        weights = weights | {name: _crop(weights[name], places[name]) for name in places}
+
         def join(names: tuple[str, ...], shape: tuple[int, ...]) -> Array:
             if math.prod(shape[:2]) == 1:
                 return jnp.concatenate([weights[name].ravel() for name in names]).reshape(shape)
@@ -39,21 +48,49 @@ class Matrices:
 
         return [join(names, shape) for names, shape, _ in self.stacks]
 
-    def unstack(self, stacks: Stacks) -> Weights:
+    def unstack(self, stacks: Stacks, places: Places) -> Weights:
         forms, weights = {name: (shape, dtype) for name, shape, dtype in self.shapes}, {}
         for (names, shape, _), stack in zip(self.stacks, stacks, strict=True):
             stack = stack.ravel() if math.prod(shape[:2]) == 1 else stack
             lengths = [math.prod(forms[name][0]) // math.prod(stack.shape[1:]) for name in names]
             for name, part in zip(names, jax.lax.split(stack, lengths), strict=True):
                 weights[name] = part.reshape(forms[name][0]).astype(forms[name][1])
-        return weights
+        return weights | {x: _uncrop(weights[x], places[x], shape) for x, shape in self.uncropped}
 
 
-def as_matrices(weights: dict[str, Any]) -> Matrices:
+def places_of(mask: np.ndarray) -> Any:
+    """The smallest box that holds the mask, such as one head of one layer."""
+    lines = [mask.any(tuple(set(range(mask.ndim)) - {axis})) for axis in range(mask.ndim)]
+    return tuple(
+        None if on.all() else np.int32(np.flatnonzero(on) if on.any() else [0]) for on in lines
+    )
+
+
+def _crop(array: Array, places: Any) -> Array:
+    for axis, own in enumerate(places):
+        array = array if own is None else jnp.take(array, own, axis, mode="clip")
+    return array
+
+
+def _uncrop(array: Array, places: Any, shape: tuple[int, ...]) -> Array:
+    for axis, own in reversed(list(enumerate(places))):
+        if own is not None:
+            wider = jnp.zeros(array.shape[:axis] + shape[axis:], array.dtype)
+            array = wider.at[(*[slice(None)] * axis, own)].set(array, unique_indices=True)
+    return array
+
+
+def as_matrices(weights: dict[str, Any], places: Places) -> Matrices:
+    uncropped = tuple((name, weights[name].shape) for name in sorted(places))
+    weights = weights | {
+        name: jax.eval_shape(_crop, weights[name], places[name]) for name in places
+    }
     shapes = tuple((name, w.shape, w.dtype) for name, w in sorted(weights.items()))
     size = sum(w.size for w in weights.values())
     if size <= _JOINED_UP_TO:
-        return Matrices((Stack(tuple(sorted(weights)), (1, 1, size), (None,) * 3),), shapes)
+        return Matrices(
+            (Stack(tuple(sorted(weights)), (1, 1, size), (None,) * 3),), shapes, uncropped
+        )
     alike: dict[Any, list[str]] = {}
     for name, shape, _ in shapes:
         spec, cuts = tuple(spec_of(weights[name])), _cuts(name, shape)
@@ -65,7 +102,7 @@ def as_matrices(weights: dict[str, Any]) -> Matrices:
         Stack(tuple(names), (sum(weights[x].size for x in names) // (a * b), a, b), sharded)
         for ((a, b), sharded), names in alike.items()
     ]
-    return Matrices(tuple(stacks), shapes)
+    return Matrices(tuple(stacks), shapes, uncropped)
 
 
 def _cuts(name: str, shape: tuple[int, ...]) -> tuple[int, int]:

@@ -25,7 +25,7 @@ from simplicity_jax._src.core.keys import KeyWords, check_key, derive_keys
 from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.localization import read_localization
-from simplicity_jax._src.llc.matrices import Matrices, as_matrices
+from simplicity_jax._src.llc.matrices import Matrices, Places, as_matrices, places_of
 from simplicity_jax._src.llc.schedule import BLOCK, ORDINARY_STEPS, Schedule, read_schedule
 from simplicity_jax._src.objective.cost import Cost
 from simplicity_jax._src.objective.data import Batch, Data, Feed, fill, open_data
@@ -41,7 +41,7 @@ _FEWEST_EXAMPLES, _NBETA_PER_EXAMPLE = 64, 16  # of a default batch
 _CHEAP = 2**20  # operations in a forward pass, below which a step's fixed costs matter more
 _MOST_VALUES = 2**28  # that a default batch keeps for its gradient
 _MANY_WEIGHTS = 2**19  # from which one chain is precise as soon as it has settled
-_COPIES_PER_ROW = 10
+_COPIES_PER_ROW = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Plan:
     observables: dict[str, jax.tree_util.Partial]
     schedule: Schedule
     layout: Layout
+    places: Places
     num_chains: int
     num_losses: int  # that a batch gives
     work: float  # of a forward pass, for each example
@@ -126,8 +127,8 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
             "Call estimate_llc outside jit, vmap and pmap; it compiles its own steps."
         )
 
-    objective, placement = _read_objective(loss_fn, params, opened, options)
-    matrices = _as_matrices(objective)
+    objective, placement, places = _read_objective(loss_fn, params, opened, options)
+    matrices = _as_matrices(objective, places)
     cost = objective.survey(fill(feed, _any_batch(opened))).cost
     work, values = (x / opened.batch_size for x in (cost.products + cost.values, cost.values))
     is_given = options["batch_size"] or is_loader(data, options["n"]) or sampler.full_batch
@@ -143,7 +144,7 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
     schedule = read_schedule(options, ceiling, bool(watched) or sampler.static_lengths)
     if traced and watched:  # the draws must have one shape
         schedule = dataclasses.replace(schedule, precision=None)
-    num_chains, size_of_model = options["num_chains"], optax.tree.size(objective.origin)
+    num_chains, size_of_model = options["num_chains"], matrices.size
     if num_chains is None:
         each = 4 if is_cheap or not is_adaptive else 1 if size_of_model > _MANY_WEIGHTS else 2
         num_chains = placement.num_lanes * -(-each // placement.num_lanes)
@@ -161,6 +162,7 @@ def make_plan(key: Any, loss_fn: Any, params: Any, data: Any, options: Mapping[s
         watched,
         schedule,
         _choose_layout(objective, matrices, cost, placement, num_chains, options["chains_at_once"]),
+        places,
         num_chains,
         num_losses,
         work,
@@ -186,11 +188,11 @@ def read_nbeta(nbeta: Any, n: int) -> Any:
     return check_positive("nbeta", n / math.log(n) if nbeta is None else nbeta)
 
 
-def _as_matrices(objective: Objective) -> Matrices:
+def _as_matrices(objective: Objective, places: Places) -> Matrices:
     packing, names = objective.packing, objective.model.array_names
     small = map(jax.ShapeDtypeStruct, packing.shapes, packing.dtypes)
     arrays: dict[str, Any] = {name: w for name, w in objective.origin.items() if name in names}
-    return as_matrices(arrays | dict(zip(packing.names, small, strict=True)))
+    return as_matrices(arrays | dict(zip(packing.names, small, strict=True)), places)
 
 
 def _choose_layout(
@@ -203,7 +205,9 @@ def _choose_layout(
 ) -> Layout:
     chains, weights = -(-num_chains // placement.num_lanes), objective.origin
     if at_once is None:
-        row_bytes = 4 * (_COPIES_PER_ROW * optax.tree.size(weights) + cost.values)
+        row_bytes = 4 * (
+            _COPIES_PER_ROW * matrices.size + 2 * optax.tree.size(weights) + cost.values
+        )
         fitting = max(memory_for([placement.device]) // 2 // row_bytes, 1)
         convolves = "conv_general_dilated" in cost.primitives
         at_once = min(fitting, 1 + chains) if vectorises(convolves, cost.products) else 1
@@ -250,7 +254,7 @@ def _read_observables(observables: Any) -> dict[str, jax.tree_util.Partial]:
 
 def _read_objective(
     loss_fn: Any, params: Any, data: Data, options: Mapping[str, Any]
-) -> tuple[Objective, Placement]:
+) -> tuple[Objective, Placement, Places]:
     dtype, parts = options["compute_dtype"], check_count("microbatches", options["microbatches"])
     if dtype is not None and not jnp.issubdtype(dtype := jnp.dtype(dtype), jnp.floating):
         raise TypeError(f"compute_dtype must be a float type such as jnp.bfloat16; got {dtype!r}.")
@@ -261,4 +265,10 @@ def _read_objective(
     selection = {name: selection[name] for name in order or () if name in selection} | selection
     precision = "highest" if options["matmul_precision"] == "auto" else options["matmul_precision"]
     arithmetic = Arithmetic(parts, dtype, precision)
-    return build_objective(loss_fn, params, selection, data, arithmetic, options["devices"])
+    objective, placement = build_objective(
+        loss_fn, params, selection, data, arithmetic, options["devices"]
+    )
+    # Small arrays are packed, and are cheaper to carry than another compilation.
+    large = [name for name, w in objective.origin.items() if not any(spec_of(w))]
+    masks = {x: selection[x] for x in large if isinstance(selection.get(x), np.ndarray)}
+    return objective, placement, {name: places_of(on) for name, on in masks.items()}

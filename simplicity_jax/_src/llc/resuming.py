@@ -54,6 +54,7 @@ def stored_or(directory: str | None, plan: Plan, compute: Callable[[], Arrays]) 
     (checkpointer := Checkpointer(directory, 0)).claim(plan, None)
     if (arrays := checkpointer.arrays) is None:
         checkpointer.write({}, arrays := compute())
+        checkpointer.wait()
     return arrays  # type: ignore[no-any-return]
 
 
@@ -182,7 +183,10 @@ class Checkpointer:
             save(progress)
         while True:
             with interrupts.deferred() as signals, contextlib.suppress(_Interrupted):
-                return run.play(progress, offer)
+                try:
+                    return run.play(progress, offer)
+                finally:
+                    self.wait()
 
     def finish(self, plan: Plan, progress: Progress, facts: Facts) -> Facts:
         """An older release's steps get their weights, and are measured from one baseline."""
@@ -198,6 +202,7 @@ class Checkpointer:
         header = {"finished": True, "tuned": list(facts.tuned)}
         if not self._is_idle:
             self._save(plan, progress._replace(chains=None), header, _named(facts, "facts"))
+            self.wait()
         return facts
 
     def write(self, header: dict[str, Any], arrays: Arrays) -> None:
@@ -205,6 +210,10 @@ class Checkpointer:
         header = header | {"identity": identity, "name": self._name, "began_with": self.began_with}
         self._folder.save(header, arrays, lambda old: old["identity"]["key"] == identity["key"])
         self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        if not self._is_idle:
+            self._folder.wait()
 
     @functools.cached_property
     def _folder(self) -> Folder:
@@ -271,7 +280,7 @@ def _outline_of_observables(plan: Plan) -> dict[str, PyTree]:
 
 
 def _with_draws(plan: Plan, outline: PyTree) -> PyTree:
-    leading = plan.num_chains, len(plan.schedule.draw_steps)
+    leading = plan.num_chains, plan.schedule.num_records
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), outline)
 
 

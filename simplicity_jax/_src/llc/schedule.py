@@ -47,10 +47,15 @@ class Schedule:
     thin: int | None = None  # None without observables
     precision: float | None = None  # with one, the run stops at this relative error
     settles: bool = False  # whether burn-in ends when the chains have settled
+    stretches: int = 0  # if the draws are summed, into so many sums
 
     @property
     def draw_steps(self) -> range:
         return range(self.burn_in, self.num_steps, self.thin) if self.thin else range(0)
+
+    @property
+    def num_records(self) -> int:
+        return self.stretches or len(self.draw_steps)
 
     def start(self) -> Clock:
         cool_at = 2 * self.burn_in // 3
@@ -181,6 +186,8 @@ def read_schedule(options: Mapping[str, Any], ceiling: int | None, is_pinned: bo
         )
     default_thin = math.ceil((num_steps - burn_in) / _DEFAULT_DRAWS)
     thin = default_thin if thin is None else check_count("thin", thin)
-    return Schedule(
-        num_steps, burn_in, thin if options["observables"] else None, precision, settles
+    thin, stretches = (
+        options["observables"] and thin,
+        getattr(options["observables"], "stretches", 0),
     )
+    return Schedule(num_steps, burn_in, thin or None, precision, settles, stretches)

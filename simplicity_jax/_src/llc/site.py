@@ -81,6 +81,7 @@ class Site:
             setting.gamma,
             sampler,
             plan.key,
+            plan.places,
             np.bool_(bool(plan.observables)),
             type(sampler),
             lengths if sampler.static_lengths else None,

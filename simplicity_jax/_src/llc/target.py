@@ -12,6 +12,7 @@ from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.control import like, vary_like
 from simplicity_jax._src.core.keys import KeyWords, as_key
 from simplicity_jax._src.llc.layout import Layout
+from simplicity_jax._src.llc.matrices import Places
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.objective import Objective
@@ -28,6 +29,7 @@ class Target(struct.PyTreeNode):
     localization: Scalar
     sampler: Sampler
     key: KeyWords
+    places: Places
     observes: Any  # whether draws are recorded, in which the cold row's heat does not cancel
     # JAX 0.10 takes two dataclasses of one shape for equal, and can run one's program on the other.
     sampler_type: type = struct.field(pytree_node=False)

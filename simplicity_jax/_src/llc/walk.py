@@ -1,5 +1,6 @@
 """The one walk over the decades of gamma, which the plain call, `calibrate` and `study` share."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.summary import summarize
 from simplicity_jax._src.llc.schedule import Schedule
 from simplicity_jax._src.llc.site import Setting, Site
+from simplicity_jax._src.llc.survey import Sizes
 
 DECADES = range(-3, 10)  # only whole ones: a finer choice would fix the answer
 CHOOSES_GAMMA = "/simplicity_jax/chooses_gamma"  # an event for `jax.monitoring`
 _FIRST_DECADE = 2
 _RUNG_ERROR = 0.1
+_TIE = 1e-5  # far below one model's share
 # So that the choice is the same for every key, and on every device of a caller's pmap.
 _LIBRARY_KEY = np.array([0x51A9, 0x11C], np.uint32)
 
@@ -29,6 +32,31 @@ class Rung(NamedTuple):
     is_settled: Any
     is_far: Any
     is_clear: Any  # well clear of FAR, and at equilibrium
+
+
+class Tally(NamedTuple):
+    """What the rungs of some models say of one gamma."""
+
+    local: Any  # the share of them that are LOCAL, and at equilibrium
+    stiff: Any  # the share that are CURVATURE_ONLY
+    is_clear: Any  # for all of them
+    cost: Any = 0
+
+
+class Choice(NamedTuple):
+    gamma: Any
+    relative: Any
+    local: Any
+    cost: Any
+
+
+class _Walker(NamedTuple):
+    decade: Any
+    heading: Any  # -1 on the way down, and then 1; 0 at the start
+    goes_up: Any  # whether there is anything to find above the start
+    best: Choice
+    score: Any
+    is_done: Any
 
 
 def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) -> Rung:
@@ -50,59 +78,87 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     )
 
 
-def walk(
-    test: Callable[[Any, Any], tuple[Any, Any]], tries_plain: Any, like: Any
-) -> tuple[Any, ...]:
-    """The weakest decade that `test(gamma, relative)` passes, whether it is relative, and the cost.
+def walk(test: Callable[[Any, Any], Tally], tries_plain: Any, like: Any) -> Choice:
+    """The decade at which most models are LOCAL, by `test(gamma, relative)`.
 
-    `test` gives a verdict and its cost. If it `tries_plain`, a plain gamma of 1 comes first.
+    Among equals it is the weakest that is well clear of FAR, or else the strongest. If it
+    `tries_plain`, a plain gamma of 1 comes first, and is kept if its tally is clear.
     """
 
-    def step(carry: Any) -> Any:
-        decade, relative, heading, _, spent = carry
-        xp = decade.__array_namespace__()
-        passes, cost = test(10.0**decade, relative)
-        onward = xp.where(passes, -1, 1)
-        has_turned, is_at_end = (
-            heading == -onward,
-            decade == xp.where(passes, DECADES[0], DECADES[-1]),
+    def step(old: _Walker) -> _Walker:
+        xp, decade, relative = old.decade.__array_namespace__(), old.decade, old.best.relative
+        local, stiff, is_clear, cost = test(10.0**decade, relative)
+        score = local + _TIE * (20 * is_clear + xp.where(is_clear, -decade, decade - 20))
+        is_best = score > old.score
+        best = Choice(
+            xp.where(is_best, 10.0**decade, old.best.gamma),
+            relative | ~is_clear,
+            xp.where(is_best, local, old.best.local),
+            old.best.cost + cost,
         )
-        decade = xp.where(is_at_end | (has_turned & passes), decade, decade + onward)
-        return (
-            xp.where(relative, decade, xp.where(passes, 0, _FIRST_DECADE)),
-            relative | ~passes,
-            onward * relative,
-            xp.where(relative, has_turned | is_at_end, passes),
-            spent + cost,
+        # A weaker gamma mends only the stiff models, and a stronger one only the others.
+        down = (old.heading <= 0) & (is_clear | (stiff > 0)) & (decade > DECADES[0])
+        goes_up = ~is_clear & (1 - stiff >= best.local) & (decade < DECADES[-1])
+        goes_up = xp.where(old.heading < 0, old.goes_up, goes_up)
+        onward = xp.where(down, decade - 1, xp.maximum(decade, _FIRST_DECADE) + 1)
+        return _Walker(
+            xp.where(relative, onward, _FIRST_DECADE),
+            xp.where(down, -1, 1) * relative,
+            goes_up,
+            best,
+            xp.where(relative & is_best, score, old.score),
+            xp.where(relative, ~(down | goes_up), is_clear),
         )
 
-    start = np.int32(_FIRST_DECADE) * ~tries_plain, ~tries_plain, 0, np.False_, 0
-    decade, relative, _, _, spent = repeat_while(lambda x: ~x[3], step, start, like)
-    return 10.0**decade, relative, spent
+    first, no = np.int32(_FIRST_DECADE) * ~tries_plain, np.False_
+    start = _Walker(first, 0, no, Choice(1.0, ~tries_plain, 0.0, 0), -np.inf, no)
+    return repeat_while(lambda x: ~x.is_done, step, start, like).best  # type: ignore[no-any-return]
 
 
-@np.errstate(all="ignore")  # of NaN, which the status reports
+def higher_nbetas(nbeta: float) -> list[float]:
+    """Those to try where no gamma is LOCAL. They are rounded, since a reader will type them."""
+    return [float(f"{factor * nbeta:.2g}") for factor in (10, 100)]
+
+
 def choose(site: Site, on_block: Callable[..., Any] | None = None) -> Setting:
     """The caller's localization, or else the plain call's."""
-    plan, extent, xp = site.plan, site.survey.extent, site.xp
+    plan = site.plan
     if plan.localization is not None:
         return site.setting(plan.localization, plan.relative, site.sizes(plan.relative))
     jax.monitoring.record_event(CHOOSES_GAMMA)
-    # The most that the chains could rise and travel. A scale-free minimum cannot be left.
-    bounds = regime.shares(
-        extent.dimension / 2, extent.dimension**0.5, plan.nbeta * site.fall, extent.norm
-    )
-    may_leave = regime.is_far(*bounds, np.False_) & ~site.scale_free
+    choice, sizes = _search(site, _may_leave(site), on_block)
+    return site.setting(choice.gamma, choice.relative, sizes)._replace(spent=choice.cost)
+
+
+def local_nbeta(site: Site, on_block: Callable[..., Any] | None) -> float:
+    """A higher nbeta at which the plain call is LOCAL; infinity if there is none."""
+    for nbeta in higher_nbetas(site.plan.nbeta):
+        colder = Site(dataclasses.replace(site.plan, nbeta=nbeta))
+        if _search(colder, np.True_, on_block)[0].local:
+            return nbeta
+    return np.inf
+
+
+def _may_leave(site: Site) -> Any:
+    """At a gamma of 1, by the most that the chains could rise and travel."""
+    extent, fall = site.survey.extent, site.plan.nbeta * site.fall
+    bounds = regime.shares(extent.dimension / 2, extent.dimension**0.5, fall, extent.norm)
+    return regime.is_far(*bounds, np.False_) & ~site.scale_free
+
+
+@np.errstate(all="ignore")  # of NaN, which the status reports
+def _search(site: Site, walks: Any, on_block: Callable[..., Any] | None) -> tuple[Choice, Sizes]:
+    xp, may_leave = site.xp, _may_leave(site)
     sizes = site.sizes(may_leave)
 
-    def test(gamma: Any, relative: Any) -> tuple[Any, Any]:
+    def test(gamma: Any, relative: Any) -> Tally:
         rung = try_rung(site, site.setting(gamma, relative, sizes), on_block)
-        return xp.where(
-            relative, rung.is_clear, ~rung.is_far
-        ), rung.result.gradient_evaluations.sum()
+        return Tally(
+            1.0 * (rung.is_settled & (rung.result.regime == regime.Regime.LOCAL)),
+            1.0 * (rung.result.regime == regime.Regime.CURVATURE_ONLY),
+            xp.where(relative, rung.is_clear, ~(rung.is_far & may_leave)),
+            rung.result.gradient_evaluations.sum(),
+        )
 
-    kept = xp.ones((), site.dtype), np.False_, 0
-    gamma, relative, spent = update_if(
-        may_leave, lambda _: walk(test, np.True_, plan.objective), kept
-    )
-    return site.setting(gamma, relative, sizes)._replace(spent=spent)
+    kept = Choice(xp.ones((), site.dtype), np.False_, 0.0, 0)
+    return update_if(walks, lambda _: walk(test, np.True_, site.plan.objective), kept), sizes

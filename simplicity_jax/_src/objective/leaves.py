@@ -27,11 +27,7 @@ class Leaf(NamedTuple):
 
 def trainable_leaves(params: Any) -> dict[str, Leaf]:
     """The float leaves that are weights, or may be."""
-    modules = {
-        _plain(keys): node
-        for keys, node in jax.tree.leaves_with_path(params, is_leaf=_is_module)
-        if _is_module(node)
-    }
+    modules = modules_in(params)
     tree = as_tree(params)[1]
     leaves, linen = named_leaves(tree), is_linen_variables(tree)
     beside_params = {
@@ -65,6 +61,11 @@ def trainable_leaves(params: Any) -> dict[str, Leaf]:
         if is_weight and (is_float(value) or isinstance(value, float)):
             trainable[name] = leaf
     return trainable
+
+
+def modules_in(params: Any) -> dict[Path, Any]:
+    nodes = jax.tree.leaves_with_path(params, is_leaf=_is_module)
+    return {_plain(keys): node for keys, node in nodes if _is_module(node)}
 
 
 def named_leaves(tree: PyTree) -> dict[str, Leaf]:

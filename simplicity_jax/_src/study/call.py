@@ -15,21 +15,20 @@ from simplicity_jax._src.core.checks import check_choice, count_examples, plain_
 from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.files import local_path
 from simplicity_jax._src.core.progress import progress_bar
-from simplicity_jax._src.core.reporting import warn
+from simplicity_jax._src.core.reporting import some, warn
 from simplicity_jax._src.llc.estimate import MISLEADING, UNRELIABLE, with_defaults
+from simplicity_jax._src.llc.judging.advice import as_argument
 from simplicity_jax._src.objective.objective import LossFn
 from simplicity_jax._src.study import grid
 from simplicity_jax._src.study.driver import Study
 from simplicity_jax._src.study.folder import StudyFolder
 from simplicity_jax._src.study.grid import By, Checkpoint, Label
-from simplicity_jax._src.study.jobs import Cell
 from simplicity_jax._src.study.probes import Probes
 from simplicity_jax._src.study.table import AXES, cost_table, results_table
+from simplicity_jax._src.toolkit.cells import step_name
 
 if TYPE_CHECKING:
     import xarray
-
-_MOST_NAMED = 5  # cells in a warning
 
 
 def study(
@@ -47,8 +46,8 @@ def study(
 ) -> "xarray.Dataset":
     """`estimate_llc` for every model, part and data set, with one key and at one setting.
 
-    With no `localization`, it calibrates once: on the first data set, and on the first, middle and
-    last model. A cell that fails is recorded with its cause, and the others go on.
+    With no `localization`, it calibrates once: on the first data set, and on the whole of the
+    first, middle and last model. A cell that fails is recorded with its cause, and the rest go on.
 
     Args:
       key, loss_fn: as for `estimate_llc`.
@@ -56,7 +55,8 @@ def study(
         that loads it; or one model. Loaded models are held one at a time, and three to calibrate.
       data: a dict from a name to a data set; or one data set. A dict that `loss_fn` takes whole is
         one data set, and likewise one model, unless its keys are steps.
-      by: None for the whole model, which is the part "all"; "layer"; "head"; or a dict of masks.
+      by: None for the whole model, which is the part "all"; "layer" or "head", which have that
+        part too; or a dict of masks.
       probes: a batch. The study then gives the susceptibility of every part to each of the losses
         that `loss_fn` returns for it, and has the part "all" too.
       path: a local folder, in which each cell is stored as it finishes. A later call computes only
@@ -67,7 +67,8 @@ def study(
 
     Returns:
       An `xarray.Dataset` over (step, part, data), with `llc`, `raw_llc`, `stderr`, `ok`, `status`,
-      `regime`, `message`, `failed`, `loss`, `gradient_evaluations`, `seconds` and `file`; and with
+      `regime`, those two in words as `status_name` and `regime_name`, `message`, `failed`,
+      `loss`, `gradient_evaluations`, `seconds` and `file`; and with
       probes, `susceptibility` and `susceptibility_stderr`. The setting is in its attributes.
       A dry run has `stored`, `gradients` and `seconds`, with totals, `memory` and a `message` as
       attributes.
@@ -89,12 +90,10 @@ def study(
         opened.settle(may_search=not dry_run)
         if dry_run:
             return cost_table(opened)
-        if opened.calibration and not opened.calibration.ok:
-            warn(opened.calibration.message)
         for _ in opened.run():
             pass
         table = results_table(opened)
-    _warn(table)
+    _warn(table, opened)
     return table
 
 
@@ -142,20 +141,29 @@ def _check(
         count_examples("probes", probes)
 
 
-def _warn(table: "xarray.Dataset") -> None:
+def _warn(table: "xarray.Dataset", opened: Study) -> None:
+    """One warning for the whole table."""
     has_result = table.status >= 0
     findings = (
-        (table.failed, "Some cells failed.", RuntimeWarning),
-        (has_result & ~table.ok, UNRELIABLE, RuntimeWarning),
-        (table.ok & (table.regime > 0), MISLEADING, UserWarning),
+        (table.failed, "Some cells failed."),
+        (has_result & ~table.ok, UNRELIABLE),
+        (table.ok & (table.regime > 0), MISLEADING),
     )
-    for flags, finding, category in findings:
+    sentences = []
+    for flags, finding in findings:
         if len(places := np.argwhere(flags.values)):
-            cells = [
-                Cell(*(table[axis].values[i] for axis, i in zip(AXES, place, strict=True)))
-                for place in places[:_MOST_NAMED]
-            ]
-            named = "; ".join(map(str, cells)) + "; ..." * (len(places) > _MOST_NAMED)
-            message = table["message"].values[tuple(places[0])]
-            where = f"In {len(places)} of {flags.size} cells ({named})"
-            warn(f"{finding} {where}. The first: {message}", category)
+            names = [_name(table, place) for place in places]
+            message = f"For {names[0]}: {table['message'].values[tuple(places[0])]}"
+            if finding == MISLEADING and opened.calibration and not opened.calibration.ok:
+                message = opened.explain_setting(as_argument)
+            where = f"In {len(places)} of {flags.size} cells: {some(names)}."
+            sentences.append(f"{finding} {where} {message}")
+    if sentences:
+        is_sound = sentences[0].startswith(MISLEADING)
+        warn("\n".join(sentences), UserWarning if is_sound else RuntimeWarning)
+
+
+def _name(table: "xarray.Dataset", place: np.ndarray) -> str:
+    step, part, data = (table[axis].values[i] for axis, i in zip(AXES, place, strict=True))
+    within = f" {part}" * (table.sizes["part"] > 1) + f" on {data}" * (table.sizes["data"] > 1)
+    return step_name(step) + within

@@ -25,6 +25,7 @@ from simplicity_jax._src.io import upgrade
 from simplicity_jax._src.io.identity import Identity, Record, fingerprint
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.estimate import quietly, with_defaults
+from simplicity_jax._src.llc.judging.advice import Spelling
 from simplicity_jax._src.llc.localization import Relative, read_localization
 from simplicity_jax._src.llc.plan import Plan, make_plan, read_nbeta, read_sampler
 from simplicity_jax._src.llc.resuming import identify_run
@@ -34,6 +35,7 @@ from simplicity_jax._src.study.cost import Cost, rehearse
 from simplicity_jax._src.study.grid import WHOLE, By, Checkpoint, Label
 from simplicity_jax._src.study.jobs import Cell, Job, Outcome
 from simplicity_jax._src.study.sending import submitted
+from simplicity_jax._src.toolkit.cells import step_name
 
 _FEWEST_JOBS = 64  # past that many cells, a job takes several and so loads and compiles less often
 _CALIBRATED_GAMMA = Relative(100.0)  # typical, for a forecast
@@ -77,6 +79,7 @@ class Study:
         self.subjects: dict[Label, Subject] = {}
         self.unread: dict[Label, Exception] = {}
         self.calibration: Calibration | None = None
+        self.calibrated_on: list[Label] = []
         self.failures: dict[Cell, str] = {}
         # The digest under which an older release may have stored a cell, or None.
         self.older_digest: Callable[[Cell], str | None] = lambda cell: None
@@ -142,8 +145,10 @@ class Study:
         search = self._search()
         problems = {name for x in self.subjects.values() for name in x.problems.values()}
         records = upgrade.study_records(search.notes["identity"])
+        if self.work.by is not None:
+            records = upgrade.calibrations_on_a_part(records) + records
         stored = (self.store.calibration(folder.digest_of(x), problems) for x in records)
-        found = next(filter(None, stored), None)
+        found, notes = next(filter(None, stored), (None, search.notes))
         if found is None and may_search:
             self.bar.begin("compiling")
             if seconds := sum(self._seconds_if_shown(self.cells).values()):
@@ -157,15 +162,19 @@ class Study:
                 else:
                     found = search.run()
         if found is not None:
-            self.adopt(found)
+            self.adopt(found, notes["steps"])
 
-    def adopt(self, found: Calibration) -> None:
-        options = self.work.options
+    def adopt(self, found: Calibration, steps: list[Label]) -> None:
+        options, self.calibrated_on = self.work.options, steps
         chosen = {name: x for name, x in found.options.items() if options.get(name) is None}
         if (options.get("burn_in") or 0) >= (chosen.get("num_steps") or math.inf):
             chosen["num_steps"] = 2 * options["burn_in"]
         self.calibration, self._costs = found, {}
         self.work = dataclasses.replace(self.work, options=options | chosen)
+
+    def explain_setting(self, spell: Spelling) -> str:
+        assert self.calibration
+        return self.calibration.explain(spell, list(map(step_name, self.calibrated_on)))
 
     def stem(self, cell: Cell) -> pathlib.Path:
         record = self._record(cell)
@@ -223,7 +232,7 @@ class Study:
         if self.is_settled:
             return 0, 0.0
         search = self._search()
-        cost = self.cost(Cell(self._calibrated_on()[0], search.part, self.data[0]))
+        cost = self.cost(Cell(self._calibrated_on()[0], WHOLE, self.data[0]))
         runs = 1 + 2 * len(search.sources)  # a rung is about half a run
         return int(runs * cost.gradients), runs * cost.seconds
 
@@ -281,19 +290,12 @@ class Study:
     def _search(self) -> jobs.Search:
         steps, name = self._calibrated_on(), self.data[0]
         subjects, data = [self.subjects[x] for x in steps], self.checkpoints[steps[0]].data[name]
-        part = WHOLE if WHOLE in subjects[0].parts else _middle(subjects[0].parts)
-        if part != WHOLE and len({x.shape for x in subjects}) > 1:
-            raise ValueError(
-                "These models differ in shape, so no one part can serve to calibrate them. "
-                "Pass localization."
-            )
-        # Which part it is must not count, or one more part would change the setting of all.
-        record = _identity(data.fit(self.work.options)) | {"on the whole": part == WHOLE}
+        record = _identity(data.fit(self.work.options)) | {"on the whole": True}
         problems = [x.problems[name] for x in subjects]
         stem = self.store.calibration_stem(folder.digest_of(record), problems)
         sources = [self.checkpoints[x].source for x in steps]
-        notes = {"identity": record, "problems": problems, "steps": steps, "part": part}
-        return jobs.Search(self.work, sources, data, part, stem, notes)
+        notes = {"identity": record, "problems": problems, "steps": steps}
+        return jobs.Search(self.work, sources, data, stem, notes)
 
     def _jobs(self, cells: list[Cell], size: int) -> Iterator[Job]:
         for (step, data), group in itertools.groupby(cells, lambda x: (x.step, x.data)):

@@ -62,11 +62,11 @@ class StudyFolder:
         return digest in self._stems
 
     def calibration(self, digest: str, problems: set[str]) -> Any:
-        """One that was made with these options on any of these problems, or None."""
+        """One that was made with these options on any of these problems, with its notes."""
         for path in sorted(self.path.glob(f"calibration-{digest}-*.npz"), key=os.path.getmtime):
             found, notes = results.read(path)
             if problems & set(notes["problems"]):
-                return found
+                return found, notes
         return None
 
     def calibration_stem(self, digest: str, problems: list[str]) -> pathlib.Path:

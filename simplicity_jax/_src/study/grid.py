@@ -171,7 +171,7 @@ def parts_of(model: Any, by: By, mask: Any, with_whole: bool) -> Masks:
         parts = {name: x for name, x in parts.items() if _is_within(x(), model, whole)}
         if not parts:
             raise ValueError("No part lies wholly within mask. Widen it, or leave it out.")
-    if with_whole or by is None or WHOLE in parts:
+    if with_whole or not isinstance(by, Mapping) or WHOLE in parts:
         return {WHOLE: lambda: mask} | {name: x for name, x in parts.items() if name != WHOLE}
     return parts
 

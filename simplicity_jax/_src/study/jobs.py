@@ -19,7 +19,15 @@ from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.resuming import Scratch
 from simplicity_jax._src.study import folder
-from simplicity_jax._src.study.grid import By, Checkpoint, DataSet, Label, parts_of
+from simplicity_jax._src.study.grid import (
+    WHOLE,
+    By,
+    Checkpoint,
+    DataSet,
+    Label,
+    parts_of,
+    probing_plan,
+)
 from simplicity_jax._src.study.probes import Probes
 
 _REMEMBERED = 4  # studies
@@ -29,9 +37,6 @@ class Cell(NamedTuple):
     step: Label
     part: str
     data: Label
-
-    def __str__(self) -> str:
-        return f"step {self.step}, part {self.part}, data {self.data}"
 
 
 class Outcome(NamedTuple):
@@ -79,6 +84,8 @@ class Work:
     def options_for(self, model: Any, part: str, data: DataSet) -> dict[str, Any]:
         if _has_float64() != self.has_float64:
             raise ValueError("jax_enable_x64 differs on this worker. Set JAX_ENABLE_X64 for all.")
+        if self.by == "head":  # a PyTorch model learns its heads from its first call
+            probing_plan(self.key, self.memory.loss_fn, model, data, self.options)
         mask = parts_of(model, self.by, None, True)[part]()
         given = {"mask": self.options.get("mask") if mask is None else mask, "progress": False}
         return data.fit(self.options) | given | {"sampler": self.memory.sampler}
@@ -133,7 +140,6 @@ class Search:
     work: Work
     sources: list[Any]
     data: DataSet
-    part: str
     stem: pathlib.Path
     notes: dict[str, Any]
 
@@ -142,7 +148,7 @@ class Search:
 
         def compute(chains: Scratch | None) -> Calibration:
             first, *others = (Checkpoint(x, {}, None).load() for x in self.sources)
-            options = work.options_for(first, self.part, self.data)
+            options = work.options_for(first, WHOLE, self.data)
             for name in ("localization", "burn_in", "tolerance", "thin"):
                 options.pop(name, None)
             options |= {"others": others, "checkpoint_dir": chains}

@@ -13,13 +13,12 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from simplicity_jax._src.core.checks import Scalar, check_callable, count_examples, widen
-from simplicity_jax._src.core.convolutions import with_plain_convolutions
+from simplicity_jax._src.core.checks import Scalar, check_callable, count_examples
 from simplicity_jax._src.llc.analyses.influence import susceptibility_from
 from simplicity_jax._src.llc.estimate import estimate_llc, with_defaults
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.schedule import read_schedule
-from simplicity_jax._src.objective.weighted import Weighted
+from simplicity_jax._src.objective.examples import losses_by_example, spaced_sample
 
 _ROWS_AT_ONCE = 16
 
@@ -38,7 +37,7 @@ class Probes:
     def watching(self, loss_fn: Any, data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         """`options`, with the observables."""
         fn = check_callable("loss_fn", loss_fn, "of params and a batch")
-        sample = _sample(data, count_examples("probes", self.examples))
+        sample = spaced_sample(data, count_examples("probes", self.examples))
         watched = {
             "probes": Partial(_losses, fn, self.examples),
             "loss": Partial(_mean, fn, sample),
@@ -96,36 +95,10 @@ def susceptibilities(part: Draws, whole: Draws) -> tuple[np.ndarray, np.ndarray]
     return jax.device_get(found)  # type: ignore[no-any-return]
 
 
-def _sample(data: Any, count: int) -> PyTree:
-    if callable(data):
-        return data(jax.random.key(0))
-    n = count_examples("data", data)
-    rows = np.arange(min(count, n)) * n // min(count, n)
-    return jax.tree.map(lambda x: np.asarray(x[rows]), data)
-
-
-def _weighted(loss_fn: Any, examples: PyTree, model: Any) -> Weighted:
-    """The losses of each example, a few at a time."""
-    count, examples = count_examples("probes", examples), widen(examples)
-
-    def of_row(row: PyTree) -> Weighted:
-        found = loss_fn(model, jax.tree.map(lambda x: x[None], row))
-        if not isinstance(found, Weighted):
-            found = Weighted(widen(found), jnp.ones(jnp.shape(found)))
-        return jax.tree.map(lambda x: x.reshape(x.shape[1:]), found)  # type: ignore[no-any-return]
-
-    # Whole chunks, since a remainder would compile the model twice.
-    size = math.ceil(count / math.ceil(count / _ROWS_AT_ONCE))
-    rows = np.arange(count + -count % size) % count
-    padded = jax.tree.map(lambda x: x[rows], examples)
-    found = jax.lax.map(with_plain_convolutions(of_row), padded, batch_size=size)
-    return jax.tree.map(lambda x: x[:count], found)  # type: ignore[no-any-return]
-
-
 def _losses(loss_fn: Any, examples: PyTree, model: Any) -> Float[Array, "probe ..."]:
-    found = _weighted(loss_fn, examples, model)
+    found = losses_by_example(loss_fn, examples, model, _ROWS_AT_ONCE)
     return jnp.where(found.weights == 0, jnp.nan, found.losses)
 
 
 def _mean(loss_fn: Any, examples: PyTree, model: Any) -> Scalar:
-    return _weighted(loss_fn, examples, model).mean()
+    return losses_by_example(loss_fn, examples, model, _ROWS_AT_ONCE).mean()

@@ -8,6 +8,7 @@ import numpy as np
 from simplicity_jax._src.core.files import VERSION
 from simplicity_jax._src.io import results
 from simplicity_jax._src.llc.estimate import with_defaults
+from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import gravest
 from simplicity_jax._src.llc.localization import read_localization
@@ -23,12 +24,16 @@ if TYPE_CHECKING:
 AXES = "step", "part", "data"
 NO_CODE = -1  # the status and the regime of a cell that has no result
 _NUMBERS = "llc", "raw_llc", "stderr", "loss"
-_BLANK: dict[str, Any] = dict.fromkeys((*_NUMBERS, "seconds"), np.nan) | {
-    "ok": False,
-    "failed": False,
+_BLANK: dict[str, Any] = {  # in the order of the table's columns
+    **dict.fromkeys(("llc", "stderr"), np.nan),
+    **dict.fromkeys(("status_name", "regime_name"), ""),
+    **dict.fromkeys(("ok", "failed"), False),
+    **dict.fromkeys(("raw_llc", "loss", "seconds"), np.nan),
+    **dict.fromkeys(("status", "regime"), NO_CODE),
+    "gradient_evaluations": 0,
+    "file": "",
+    "message": "This model has no such part.",
 }
-_BLANK |= {"status": NO_CODE, "regime": NO_CODE, "gradient_evaluations": 0, "file": ""}
-_BLANK |= {"message": "This model has no such part."}
 Rows = dict[Cell, dict[str, Any]]
 
 
@@ -36,7 +41,10 @@ def read_cell(study: Study, cell: Cell) -> tuple[LLCResult | None, dict[str, Any
     """Its result and notes. A file that cannot be read counts among the study's failures."""
     if cell not in study.failures:
         try:
-            return results.read(folder.file_of(study.stem(cell), ".npz"))
+            result, notes = results.read(folder.file_of(study.stem(cell), ".npz"))
+            if study.calibration:  # its advice is for all the cells together
+                result = result.replace(local_nbeta=0 * result.nbeta)
+            return result, notes
         except (ValueError, OSError) as error:
             study.failures[cell] = f"{error} Delete that file to compute the cell again."
     return None, {}
@@ -109,6 +117,8 @@ def _row(result: LLCResult) -> dict[str, Any]:
     row: dict[str, Any] = {name: float(getattr(result, name)) for name in _NUMBERS}
     row |= {"ok": bool(result.ok), "status": int(gravest(result.status)), "message": result.message}
     row["regime"] = NO_CODE if result.regime is None else int(result.regime)
+    row["status_name"] = gravest(result.status).name
+    row["regime_name"] = "" if result.regime is None else Regime(row["regime"]).name
     return row | {"gradient_evaluations": int(result.gradient_evaluations.sum())}
 
 

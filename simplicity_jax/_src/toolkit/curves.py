@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from simplicity_jax._src.io.studies import History, flat_history, flat_row
+from simplicity_jax._src.toolkit.cells import check_one_setting, regime_of, with_axes
 from simplicity_jax._src.toolkit.marks import (
     add_legend,
     axes_or_new,
-    check_one_setting,
     mark_faults,
     mark_regimes,
-    regime_of,
+    split,
+    state_setting,
 )
 from simplicity_jax._src.toolkit.tracking import Tracker, curve
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _COLOURS = 10  # that Matplotlib tells apart, and so the most curves in a panel
-_PANEL_SIZE = 4.4, 3.2  # inches
 
 
 class Curve(NamedTuple):
@@ -33,12 +33,17 @@ class Curve(NamedTuple):
     errors: np.ndarray
     ok: np.ndarray
     regimes: Any
+    source: Any  # has the setting
 
 
 class Panel(NamedTuple):
     title: str
     quantity: str
     curves: dict[str, Curve]
+
+    @property
+    def source(self) -> Any:
+        return next(iter(self.curves.values())).source
 
 
 def along_training(
@@ -66,11 +71,13 @@ def along_training(
             _draw(side, panel, first_colour=i)  # type: ignore[arg-type]
             side.yaxis.label.set_color(f"C{i}")
         _set_step_axis(ax, steps)
+        state_setting(ax, *(panel.source for panel in panels))
         return ax
-    every = _split(ax, len(panels))
+    every = split(ax, len(panels))
     for side, panel in zip(every, panels, strict=True):
         _draw(side, panel)
         _set_step_axis(side, steps)
+        state_setting(side, panel.source)
     return every[0]
 
 
@@ -81,7 +88,7 @@ def _of_history(history: History, names: Sequence[str] | None) -> list[Panel]:
         steps, *readings = curve(flat, name)
         results = {f"step {step}": flat[step][name] for step in steps}
         check_one_setting(results)
-        return Curve(steps, *readings, list(map(regime_of, results.values())))  # type: ignore[call-arg]
+        return Curve(steps, *readings, list(map(regime_of, results.values())), flat[steps[0]][name])  # type: ignore[call-arg]
 
     panels = []
     every = dict.fromkeys(name for row in history.values() for name in row)
@@ -111,7 +118,7 @@ def _by_setting(panel: Panel, entries: dict[str, Any]) -> list[Panel]:
 def _of_study(study: Any, names: Sequence[str] | None) -> list[Panel]:
     if "llc" not in study or "step" not in study.llc.dims:
         raise ValueError("This data set must come from study, and keep its axis step.")
-    study = study.expand_dims([axis for axis in ("part", "data") if axis not in study.dims])
+    study = with_axes(study)
     parts = list(map(str, study.part.values)) if "part" in study.coords else [""]
     if unknown := [name for name in names or () if name not in parts]:
         raise ValueError(f"The study has no part {unknown[0]!r}. Its parts are {parts[:20]}.")
@@ -121,7 +128,7 @@ def _of_study(study: Any, names: Sequence[str] | None) -> list[Panel]:
     def measured(part: str, data: int) -> Curve:
         cells = study.isel(part=parts.index(part), data=data)
         columns = (cells[name].values for name in ("step", "llc", "stderr", "ok", "regime"))
-        return Curve(*columns)
+        return Curve(*columns, study)  # type: ignore[call-arg]
 
     panels = []
     for data in range(study.sizes["data"]):
@@ -149,20 +156,6 @@ def _grouped(curves: dict[str, Curve], title: str, quantity: str) -> list[Panel]
     return panels
 
 
-def _split(ax: "Axes | None", count: int) -> list["Axes"]:
-    """`ax` becomes the first of so many panels."""
-    if count == 1:
-        return [axes_or_new(ax)]
-    columns = count if count <= 3 else math.ceil(math.sqrt(count))
-    rows = math.ceil(count / columns)
-    ax = axes_or_new(ax, (_PANEL_SIZE[0] * columns, _PANEL_SIZE[1] * rows))
-    if (space := ax.get_subplotspec()) is None:
-        raise ValueError(f"These curves need {count} panels. Pass an ax from subplots, or names.")
-    grid = space.subgridspec(rows, columns)
-    ax.set_subplotspec(grid[0])
-    return [ax, *(ax.figure.add_subplot(grid[i]) for i in range(1, count))]
-
-
 def _draw(ax: "Axes", panel: Panel, first_colour: int = 0) -> None:
     curves = {label: x._replace(steps=_positions(x.steps)) for label, x in panel.curves.items()}
     for i, (label, (steps, values, errors, *_)) in enumerate(curves.items()):
@@ -171,7 +164,7 @@ def _draw(ax: "Axes", panel: Panel, first_colour: int = 0) -> None:
         shown = _as_text(f" {label}" if label.startswith("_") else label) or None
         ax.plot(steps, values, "o-", ms=3, color=colour, label=shown)
         ax.fill_between(steps, values - 2 * errors, values + 2 * errors, color=colour, alpha=0.2)
-    for steps, values, _, ok, regimes in curves.values():  # last in the legend
+    for steps, values, _, ok, regimes, _ in curves.values():  # last in the legend
         mark_faults(ax, steps, values, ok)
         mark_regimes(ax, steps, values, regimes)
     ax.set_ylabel(panel.quantity, parse_math=False)

@@ -1,16 +1,17 @@
 """What all plots share: their axes, and the marks on estimates that need care."""
 
-from collections.abc import Mapping
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simplicity_jax._src.io.quantity import differences
+from simplicity_jax._src.io.quantity import describe
 from simplicity_jax._src.llc.judging.regime import Regime
-from simplicity_jax._src.llc.judging.result import LLCResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_PANEL_SIZE = 4.4, 3.2  # inches
 
 
 def axes_or_new(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
@@ -35,22 +36,27 @@ def _mark(ax: "Axes", x: np.ndarray, y: np.ndarray, marker: str, label: str) -> 
         ax.plot(x, y, marker, color="black", fillstyle="none", ms=9, zorder=5, label=new)
 
 
-def regime_of(result: Any) -> Any:
-    """What has none gets no mark."""
-    regime = getattr(result, "regime", None)
-    return np.zeros(np.shape(getattr(result, "ok", 0)), int) if regime is None else regime
-
-
 def add_legend(ax: "Axes") -> None:
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
 
 
-def check_one_setting(results: Mapping[Any, Any]) -> None:
-    names = [name for name, result in results.items() if isinstance(result, LLCResult)]
-    for name in names[1:]:
-        if changed := differences(results[names[0]], results[name]):
-            raise ValueError(
-                f"{names[0]} and {name} differ in {', '.join(changed)}, so they are different "
-                "quantities. Draw them apart, or measure all at one setting."
-            )
+def state_setting(ax: "Axes", *sources: Any) -> None:
+    """Under the axis. Only estimates and studies have one."""
+    if text := "; ".join(filter(None, dict.fromkeys(map(describe, sources)))):
+        place: Any = {"xycoords": ax.xaxis.label, "textcoords": "offset points"}
+        ax.annotate(text, (0.5, 0), (0, -3), ha="center", va="top", size="small", c="0.35", **place)
+
+
+def split(ax: "Axes | None", count: int) -> list["Axes"]:
+    """`ax` becomes the first of so many panels."""
+    if count == 1:
+        return [axes_or_new(ax)]
+    columns = count if count <= 3 else math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    ax = axes_or_new(ax, (_PANEL_SIZE[0] * columns, _PANEL_SIZE[1] * rows))
+    if (space := ax.get_subplotspec()) is None:
+        raise ValueError(f"This needs {count} panels. Pass an ax from subplots, or select fewer.")
+    grid = space.subgridspec(rows, columns)
+    ax.set_subplotspec(grid[0])
+    return [ax, *(ax.figure.add_subplot(grid[i]) for i in range(1, count))]

@@ -1,28 +1,33 @@
 """The plots of results."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from simplicity_jax._src.core.checks import check_choice
+from simplicity_jax._src.core.reporting import some
 from simplicity_jax._src.degree.result import EDResult
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status
+from simplicity_jax._src.toolkit.cells import Parts, parts_of, regime_of
 from simplicity_jax._src.toolkit.marks import (
     add_legend,
     axes_or_new,
-    check_one_setting,
     mark_faults,
     mark_regimes,
-    regime_of,
+    split,
+    state_setting,
 )
 
 if TYPE_CHECKING:
+    import xarray
     from matplotlib.axes import Axes
+
+    Results = Mapping[str, LLCResult] | xarray.Dataset
 
 
 def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
@@ -47,6 +52,7 @@ def traces(result: LLCResult, *, ax: "Axes | None" = None) -> "Axes":
     ax.set(xlabel="step", ylabel=f"nbeta (L(w) - L({anchor}))", xlim=(0, trace.shape[1]))
     ax.set_title(f"LLC {float(result.llc):.4g} ± {float(result.stderr):.2g}: {verdict}")
     ax.legend(fontsize="small", ncols=2, loc="upper right")
+    state_setting(ax, result)
     return ax
 
 
@@ -64,9 +70,9 @@ def sensitivity(
     def lines(values: Any) -> np.ndarray:
         return np.moveaxis(np.asarray(values), axis, -1).reshape(-1, result.llc.shape[axis])
 
-    varied = [name for i, name in enumerate(grids) if i != axis and result.llc.shape[i] > 1]
+    others = [name for name in grids if name != against and not np.isnan(grids[name]).all()]
     for i, x in enumerate(lines(grids[against])):
-        label = ", ".join(f"{name} {lines(grids[name])[i, 0]:.3g}" for name in varied)
+        label = ", ".join(f"{name} {lines(grids[name])[i, 0]:.3g}" for name in others)
         llc, stderr, ok = (lines(v)[i] for v in (result.llc, result.stderr, result.ok))
         ax.errorbar(x, llc, 2 * stderr, marker="o", ms=4, capsize=2, label=label or None)
         mark_faults(ax, x, llc, ok)
@@ -81,42 +87,63 @@ def sensitivity(
     return ax
 
 
-def by_layer(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "Axes":
-    """A bar for each entry of `llc_by_layer` or `llc_by_head`."""
-    check_one_setting(results)
-    ax, rows = axes_or_new(ax), np.arange(len(results))
-    llc, stderr, ok = (
-        np.array([getattr(result, field) for result in results.values()])
-        for field in ("llc", "stderr", "ok")
-    )
-    ax.barh(rows, llc, xerr=2 * stderr, capsize=2)
-    mark_faults(ax, np.nan_to_num(llc), rows, ok)
-    mark_regimes(ax, np.nan_to_num(llc), rows, list(map(regime_of, results.values())))
-    ax.set_yticks(rows, [str(name) for name in results], parse_math=False)
+def by_layer(results: "Results", *, ax: "Axes | None" = None) -> "Axes":
+    """A bar for each part of a study, or entry of `llc_by_layer` or `llc_by_head`.
+
+    A study gets a panel for each of its steps and data sets. The first is returned.
+    """
+    return _in_panels(_bars, results, ax)
+
+
+def by_head(results: "Results", *, ax: "Axes | None" = None) -> "Axes":
+    """A map of the heads of a study or of `llc_by_head`, with a row for each layer.
+
+    A study gets a panel for each of its steps and data sets. The first is returned.
+    """
+    return _in_panels(_map, results, ax)
+
+
+def _in_panels(draw: Callable[["Axes", Parts, float], None], results: Any, ax: Any) -> "Axes":
+    every = list(parts_of(results))
+    values = np.concatenate([x.llc[np.array(x.names) != "all"] for x in every])
+    panels, largest = split(ax, len(every)), np.nanmax(values, initial=0)
+    for panel, parts in zip(panels, every, strict=True):
+        panel.set_title(parts.title, parse_math=False, fontsize="medium")
+        draw(panel, parts, largest)
+        state_setting(panel, parts.source)
+    return panels[0]
+
+
+def _bars(ax: "Axes", parts: Parts, largest: float) -> None:
+    rows = np.arange(len(parts.names))
+    colours = ["0.6" if name == "all" else "C0" for name in parts.names]
+    ax.barh(rows, parts.llc, xerr=2 * parts.stderr, capsize=2, color=colours)
+    mark_faults(ax, np.nan_to_num(parts.llc), rows, parts.ok)
+    mark_regimes(ax, np.nan_to_num(parts.llc), rows, parts.regime)
+    ax.set_yticks(rows, parts.names, parse_math=False)
     ax.set(xlabel="LLC", ylim=(len(rows) - 0.4, -0.6))
     add_legend(ax)
-    return ax
 
 
-def by_head(results: Mapping[str, LLCResult], *, ax: "Axes | None" = None) -> "Axes":
-    """A map of `llc_by_head`, with a row for each layer and a column for each head."""
-    found = [re.fullmatch(r"(?:(.*)/)?head_(\d+)", str(name), re.DOTALL) for name in results]
+def _map(ax: "Axes", parts: Parts, largest: float) -> None:
+    found = [re.fullmatch(r"(?:(.*)/)?head_(\d+)", name, re.DOTALL) for name in parts.names]
     places = [(match[1] or "", int(match[2])) for match in found if match]
-    if not places or len(places) < len(results):
-        raise ValueError('results must come from llc_by_head, with names like "layer/head_0".')
-    check_one_setting(results)
-    ax, layers = axes_or_new(ax), list(dict.fromkeys(layer for layer, _ in places))
+    if not places:
+        raise ValueError('results must be by head, with names like "layer/head_0".')
+    layers, is_head = list(dict.fromkeys(layer for layer, _ in places)), np.array(found, bool)
     rows, columns = np.array([(layers.index(layer), head) for layer, head in places]).T
     grid = np.full((len(layers), columns.max() + 1), np.nan)
-    grid[rows, columns] = [result.llc for result in results.values()]
-    ax.figure.colorbar(ax.imshow(grid, cmap="YlOrRd", aspect="auto"), ax=ax, label="LLC")
-    mark_faults(ax, columns, rows, np.array([result.ok for result in results.values()]))
-    mark_regimes(ax, columns, rows, list(map(regime_of, results.values())))
+    grid[rows, columns] = parts.llc[is_head]
+    image = ax.imshow(grid, cmap="YlOrRd", aspect="auto", vmin=0, vmax=largest or None)
+    ax.figure.colorbar(image, ax=ax, label="LLC")
+    mark_faults(ax, columns, rows, parts.ok[is_head])
+    mark_regimes(ax, columns, rows, parts.regime[is_head])
     ax.set_yticks(range(len(layers)), layers, parse_math=False)
-    ax.set(xlabel="head", xticks=range(grid.shape[1]))
+    rest = [f"{parts.names[i]}: {parts.llc[i]:.4g}" for i in np.flatnonzero(~is_head)]
+    ax.set_xlabel("head" + f" (beside {some(rest, 3)})" * bool(rest), parse_math=False)
+    ax.set_xticks(range(grid.shape[1]))
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15))
-    return ax
+        ax.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.3))
 
 
 def calibration(found: Calibration, *, ax: "Axes | None" = None) -> "Axes":

@@ -20,6 +20,9 @@ from simplicity_jax._src.core.control import is_traced
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _PADDING = "padding_row"
+# By the structure of a module: inputs that it has been called with, and its heads.
+_CALLS: dict[Hashable, Inputs] = {}
+_HEADS: dict[Hashable, dict[str, list[dict[str, np.ndarray]]]] = {}
 _PROVENANCE = {"_name_or_path", "name_or_path", "_commit_hash"}  # of a model from transformers
 
 
@@ -52,6 +55,24 @@ class _Forward:
             self._is_checked = True
         return self._run(arrays, inputs)
 
+    def heads(self) -> dict[str, list[dict[str, np.ndarray]]]:
+        from simplicity_jax._src.toolkit import torch_heads  # needs torch
+
+        module, structure = self._module, self._structure
+        if structure not in _HEADS:
+            found = torch_heads.stock_heads(module)
+            if torch_heads.candidates(module):
+                found |= torch_heads.watched_heads(module, *self._some_inputs())
+            _HEADS[structure] = found
+        return _HEADS[structure]
+
+    def _some_inputs(self) -> Inputs:
+        if self._structure in _CALLS:
+            return _CALLS[self._structure]
+        if getattr(self._module, "main_input_name", None) == "input_ids":  # from transformers
+            return (), {name: x % 2 for name, x in self._module.dummy_inputs.items()}
+        raise ValueError("Call the model once, so that its heads can be found from that call.")
+
     def _run(self, arrays: dict[str, Array], inputs: Inputs) -> Any:
         torch, torchax = _libraries()
         env = torchax.default_env()
@@ -83,6 +104,7 @@ class _Forward:
         found = jax.jit(lambda arrays: outputs(self._run(arrays, inputs), jax.Array))(arrays)
         with torch.no_grad():
             wanted = outputs(self._module(*args, **kwargs), torch.Tensor)
+        _CALLS[self._structure] = given
         tolerance = max(torch.finfo(dtype).eps, np.finfo(np.float32).eps) ** 0.5
         for ours, theirs in zip(found, (x.double().numpy() for x in wanted), strict=True):
             size = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
@@ -107,6 +129,15 @@ class TorchModel(struct.PyTreeNode):
         arrays = traverse_util.flatten_dict(self.params, sep=".")
         arrays |= traverse_util.flatten_dict(self.constants, sep=".")
         return self.forward(arrays, (args, kwargs))
+
+    def attention_heads(self) -> dict[str, list[dict[tuple[str, ...], np.ndarray]]]:
+        """For each attention layer and head, masks by the paths of its weights."""
+        return {
+            layer.replace(".", "/"): [
+                {("params", *name.split(".")): on for name, on in head.items()} for head in heads
+            ]
+            for layer, heads in self.forward.heads().items()
+        }
 
 
 def from_torch(module: Any) -> TorchModel:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from simplicity_jax._src.toolkit.marks import axes_or_new
+from simplicity_jax._src.toolkit.cells import step_name
+from simplicity_jax._src.toolkit.marks import axes_or_new, state_setting
 
 if TYPE_CHECKING:
     import xarray
@@ -47,6 +48,7 @@ def susceptibilities(
     labels = [f"{x}" + ("" if is_sound.sel(part=x) else " (not ok)") for x in study.part.values]
     ax.set_yticks(range(len(values)), labels, parse_math=False, fontsize="small")
     _label_columns(ax, study, values.shape[1])
+    state_setting(ax, study)
     return ax
 
 
@@ -61,5 +63,4 @@ def _label_columns(ax: "Axes", study: Any, count: int) -> None:
         ax.set_xticks(range(count), shown, parse_math=False, rotation=90, fontsize="x-small")
     ax.set_xlabel("token of the probes" if probes.ndim > 1 else "probe")
     if "step" in study.coords:
-        at = study.step.item()
-        ax.set_title(at if isinstance(at, str) else f"step {at}", parse_math=False)
+        ax.set_title(step_name(study.step.item()), parse_math=False)

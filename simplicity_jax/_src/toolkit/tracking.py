@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from simplicity_jax._src.core.checks import check_callable, check_count
+from simplicity_jax._src.core.control import is_traced
 from simplicity_jax._src.core.keys import check_key
 from simplicity_jax._src.core.reporting import flat_metrics, warn
 from simplicity_jax._src.io import training
@@ -89,6 +90,11 @@ class Tracker:
 
     def update(self, step: int, params: Any) -> dict[str, float]:
         """Measure if it is time to. Returns scalars for a logger, or an empty dict."""
+        if is_traced(step, params):
+            raise ValueError(
+                "A Tracker keeps its history in Python. Call update after the jitted step; or "
+                "inside it, return result.metrics()."
+            )
         if int(step) != step:
             raise ValueError(f"step must be a whole number; got {step}. Count steps, not epochs.")
         first = self._first_step = int(step) if self._first_step is None else self._first_step

@@ -21,13 +21,12 @@ from simplicity_jax._src.llc.localization import Relative
 from simplicity_jax._src.llc.plan import make_plan
 from simplicity_jax._src.llc.resuming import stored_or
 from simplicity_jax._src.llc.site import Site
-from simplicity_jax._src.llc.walk import DECADES, try_rung, walk
+from simplicity_jax._src.llc.walk import DECADES, Choice, Tally, higher_nbetas, try_rung, walk
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import trainable_leaves
 from simplicity_jax._src.objective.objective import LossFn
 
 Row = dict[str, Any]  # of `Calibration.trials`
-_MOST_NBETAS = 3
 _CHOSEN_HERE = {"localization", "burn_in", "tolerance"}
 _EVIDENCE = "prior_ratio", "relative_distance", "loss_share", "explored"
 
@@ -48,14 +47,14 @@ def calibrate(
 ) -> Calibration:
     """Find a localization whose regime is `LOCAL` for every model.
 
-    Short runs walk over the decades of gamma, as in the plain call. It takes the weakest at which
-    every model reaches equilibrium well clear of `FAR`, and checks that with one full estimate.
-    It warns if no setting is `LOCAL`.
+    Short runs walk over the decades of gamma, as in the plain call. It takes the one at which most
+    models are `LOCAL`, and checks that with one full estimate. Unless all are, it warns, and names
+    an nbeta at which more are.
 
     Args:
       key, loss_fn, params, data, progress: as for `estimate_llc`.
       others: more checkpoints or models that the one choice must serve.
-      nbeta: a number, None for n / log n, or "auto" to raise that tenfold where it helps.
+      nbeta: a number, None for n / log n, or "auto" to take the higher one where that is needed.
       relative: whether to look for a `relative` localization. Weights that are all zero get a
         plain one.
       num_steps: a fixed length for the estimates, which by default run until they are precise.
@@ -84,17 +83,18 @@ def calibrate(
         raise ValueError("calibrate chooses each run from the last. Call it outside jit and vmap.")
     relative = relative and all(map(_has_size, models))
     data, options = read_once(data, options | {"num_steps": num_steps, "progress": False})
-    options["nbeta"], rows = None if isinstance(nbeta, str) else nbeta, list[Row]()
+    options["nbeta"] = None if isinstance(nbeta, str) else nbeta
 
     with quietly(), progress_bar("Calibrating", "runs", progress) as bar:
-        for left in reversed(range(_MOST_NBETAS if isinstance(nbeta, str) else 1)):
-            search = _Search((key, loss_fn, data), models, options, relative, bar)
-            gamma, local_range = search.choose()
-            check = search.check(gamma) if local_range or not left else {}
-            rows += [*search.rows.values(), check] if check else search.rows.values()
-            if check.get("regime") == Regime.LOCAL:
+        searches = [search := _Search((key, loss_fn, data), models, options, relative, bar)]
+        for higher in higher_nbetas(search.options["nbeta"]):
+            if searches[-1].choice.local == 1:
                 break
-            options = search.options | {"nbeta": 10 * search.options["nbeta"]}
+            searches.append(search.at(higher))
+        if isinstance(nbeta, str):
+            search = max(searches, key=lambda x: x.choice.local)
+        local_range, check = search.local_range(), search.check(gamma := search.gamma)
+    rows = [*(row for each in searches for row in each.rows.values()), check]
     found = Calibration(
         gamma=gamma,
         local_range=local_range if check["regime"] == Regime.LOCAL else None,
@@ -122,27 +122,46 @@ class _Search:
         plan = self._site(0).plan
         self.options |= {"nbeta": float(plan.nbeta), "batch_size": plan.objective.data.batch_size}
 
-    def choose(self) -> tuple[float, tuple[float, float] | None]:
-        """gamma, and the range that is LOCAL for every model."""
+    def at(self, nbeta: float) -> "_Search":
+        options = self.options | {"nbeta": nbeta}
+        return _Search(self._problem, self._models, options, self._relative, self._bar)
+
+    @functools.cached_property
+    def choice(self) -> Choice:
+        tallies: list[Tally] = []
+
+        def test(gamma: float, _: Any) -> Tally:
+            rows, is_served = [], any(tally.local == 1 for tally in tallies)
+            for row in self._rungs(gamma):
+                rows.append(row)
+                if is_served and not (row["is_clear"] and _is_local(row)):  # it cannot be better
+                    break
+            stiff = sum(row["regime"] == Regime.CURVATURE_ONLY for row in rows)
+            shares = np.array([sum(map(_is_local, rows)), stiff]) / len(self._models)
+            tallies.append(Tally(shares[0], shares[1], np.all([row["is_clear"] for row in rows])))
+            return tallies[-1]
+
+        return walk(test, np.False_, None)
+
+    @property
+    def gamma(self) -> float:
+        return _decade(self.choice.gamma)
+
+    def local_range(self) -> tuple[float, float] | None:
+        """That is LOCAL for every model."""
 
         def is_local(gamma: float) -> bool:
-            return DECADES[0] <= round(np.log10(gamma)) <= DECADES[-1] and all(
-                row["status"] == Status.OK and row["regime"] == Regime.LOCAL
-                for row in self._rungs(gamma)
-            )
+            is_tried = DECADES[0] <= round(np.log10(gamma)) <= DECADES[-1]
+            return is_tried and all(map(_is_local, self._rungs(gamma)))
 
-        def test(gamma: float, _: Any) -> tuple[Any, int]:
-            return np.bool_(all(row["is_clear"] for row in self._rungs(gamma))), 0
-
-        clear = _decade(walk(test, np.False_, None)[0])
-        if not (gamma := next(filter(is_local, (clear, clear / 10, 10 * clear)), 0)):
-            return clear, None
-        low = high = gamma
+        if self.choice.local < 1:
+            return None
+        low = high = self.gamma
         while is_local(low / 10):
             low /= 10
         while is_local(high * 10):
             high *= 10
-        return _decade(gamma), (_decade(low), _decade(high))
+        return _decade(low), _decade(high)
 
     def check(self, gamma: float) -> Row:
         """A full estimate, on the model that is nearest to losing its function."""
@@ -198,6 +217,10 @@ def _row(model: int, gamma: float, result: LLCResult) -> Row:
     row |= {"model": model, "gamma": gamma, "num_steps": result.settings["num_steps"]}
     spent = np.sum(np.asarray(result.gradient_evaluations))
     return row | {"status": int(gravest(result.status)), "gradient_evaluations": spent}
+
+
+def _is_local(row: Row) -> bool:
+    return bool(row["status"] == Status.OK and row["regime"] == Regime.LOCAL)
 
 
 def _decade(gamma: Any) -> float:

@@ -1,16 +1,20 @@
 """What `calibrate` returns."""
 
+import collections
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from flax import struct
 from jaxtyping import Shaped
 
-from simplicity_jax._src.llc.judging.advice import Spelling, as_argument
+from simplicity_jax._src.io.quantity import as_written
+from simplicity_jax._src.llc.judging.advice import Spelling, as_argument, dead_end
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import Localization, Relative
 from simplicity_jax._src.llc.schedule import ORDINARY_STEPS
+from simplicity_jax._src.llc.walk import higher_nbetas
 
 
 class Calibration(struct.PyTreeNode):
@@ -39,7 +43,7 @@ class Calibration(struct.PyTreeNode):
 
     @property
     def ok(self) -> bool:
-        """Whether the setting is `LOCAL`. If none is, `options` holds the nearest."""
+        """Whether the setting is `LOCAL` for all. If none is, `options` suits the most."""
         return self.local_range is not None
 
     @property
@@ -53,33 +57,49 @@ class Calibration(struct.PyTreeNode):
         return {name: getattr(self, name) for name in names}
 
     @property
-    def message(self) -> str:
-        return self.explain(as_argument)
+    def local_nbeta(self) -> float:
+        """A higher one that serves more models. Infinity if none did, and 0 if none was tried."""
+        trials = self.trials
+        is_local = (trials["status"] == Status.OK) & (trials["regime"] == Regime.LOCAL)
+        rows = is_local & ~trials["is_check"]
+        served = collections.Counter(zip(trials["nbeta"][rows], trials["gamma"][rows], strict=True))
+        best = min(served, key=lambda x: (-served[x], x[0]), default=[0])[0]
+        if best > 2 * self.nbeta:
+            return float(f"{best:.2g}")
+        return np.inf if trials["nbeta"].max() > 2 * self.nbeta else 0
 
-    def explain(self, spell: Spelling) -> str:
+    @property
+    def message(self) -> str:
+        others = [f"others[{i}]" for i in range(self.trials["model"].max())]
+        return self.explain(as_argument, ["params", *others])
+
+    def explain(self, spell: Spelling, names: Sequence[str]) -> str:
+        """`names` has one for each model."""
         if self.ok:
             fault = Status(self.status)
             checked = f" The run that checked it was {fault.name}: {fault.message}" if fault else ""
             return f"This setting is LOCAL for every model.{checked}"
-        trials = self.trials
-        verdicts = {}
+        trials, verdicts = self.trials, {}
         for row in np.flatnonzero(
             np.isclose(trials["nbeta"], self.nbeta) & (trials["gamma"] == self.gamma)
         ):
             status, regime = Status(trials["status"][row]), Regime(trials["regime"][row])
-            verdicts[trials["model"][row].item()] = (
+            verdicts[names[trials["model"][row]]] = (
                 status.name if status and not regime else regime.name
             )
-        found = ", ".join(f"model {i} is {name}" for i, name in verdicts.items() if name != "LOCAL")
-        is_unsettled = not {regime.name for regime in Regime if regime} & set(verdicts.values())
-        change = (
-            ("num_steps", 4 * (self.num_steps or ORDINARY_STEPS))
-            if is_unsettled
-            else ("nbeta", float(f"{10 * self.nbeta:.2g}"))
-        )
+        found = ", ".join(f"{name} is {x}" for name, x in verdicts.items() if x != "LOCAL")
+        if 0 < self.local_nbeta < np.inf:
+            advice = f"A higher nbeta serves more. Pass {spell('nbeta', self.local_nbeta)}."
+        elif not {regime.name for regime in Regime if regime} & set(verdicts.values()):
+            advice = f"Pass {spell('num_steps', 4 * (self.num_steps or ORDINARY_STEPS))}."
+        elif self.local_nbeta:
+            advice = dead_end(self.nbeta, self.local_nbeta)
+        else:
+            advice = f"Pass {spell('nbeta', higher_nbetas(self.nbeta)[0])}."
         return (
-            f"No setting is LOCAL for every model. At gamma = {self.gamma:.3g}, "
-            f"{found or 'the runs disagree'}; model 0 is the first. Pass {spell(*change)}."
+            f"No gamma is LOCAL for every model at nbeta {self.nbeta:.3g}. The best is "
+            f"{as_written(self.gamma, self.relative)}, where {found or 'the runs disagree'}. "
+            + advice
         )
 
     def check(self) -> "Calibration":
@@ -92,7 +112,7 @@ class Calibration(struct.PyTreeNode):
         found = "never LOCAL"
         if self.local_range is not None:
             found = "LOCAL from {:.3g} to {:.3g}".format(*self.local_range)
-        gamma = f"relative({self.gamma:.3g})" if self.relative else f"{self.gamma:.3g}"
+        gamma = as_written(self.gamma, self.relative)
         return (
             f"Calibration(localization={gamma}, {found}, nbeta={self.nbeta:.4g}, "
             f"batch_size={self.batch_size}, num_steps={self.num_steps}, ok={self.ok})"

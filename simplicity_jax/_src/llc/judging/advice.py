@@ -1,5 +1,6 @@
-"""A result's message: what is wrong, and the one change that should mend it."""
+"""A result's message: what is wrong, and the change that should mend it."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +9,17 @@ import jax
 import numpy as np
 
 from simplicity_jax._src.llc.judging.reading import MAX_STDERR, is_short_of_equilibrium, scale_of
-from simplicity_jax._src.llc.judging.regime import Regime
+from simplicity_jax._src.llc.judging.regime import MAX_PRIOR_RATIO, Regime
 from simplicity_jax._src.llc.judging.status import Status, gravest
 
 # An option and its new value, as the reader would write them. None is its default.
 Spelling = Callable[[str, Any], str]
+Changes = dict[str, Any]
 _MOST_STEPS = 16  # times as many; past that, another change is the better advice
 _FEW_STEPS = 2**15  # or up to so many, however short the run was
+_AUTOMATIC = {"sampler": None, "num_steps": None, "burn_in": None}
+_FATAL = Status.NON_FINITE_LOSS, Status.NON_FINITE_GRADIENT, Status.NO_GRADIENT
+_TOO_SHORT = Status.NOT_SETTLED, Status.UNEXPLORED, Status.IMPRECISE
 
 
 def as_argument(name: str, value: Any) -> str:
@@ -43,50 +48,73 @@ def explain(result: Any, spell: Spelling = as_argument) -> str:
         finding = f"{name}: {status.message}{_arrays(one, status)}"
     else:
         finding = f"{Regime(one.regime).name}: {Regime(one.regime).message}"
-    change = remedy(one)
-    return finding if change is None else f"{finding} Pass {spell(*change)}."
+    if changes := remedy(one):
+        spelled = dict.fromkeys(filter(None, itertools.starmap(spell, changes.items())))
+        return f"{finding} Pass {', '.join(spelled)}."
+    return finding if status in _FATAL else f"{finding} {dead_end(one.nbeta, one.local_nbeta)}"
 
 
-def remedy(result: Any) -> tuple[str, Any] | None:
-    """For one result: an option, and its new value."""
-    status, settings = gravest(result.status), result.settings
-    is_default, step = settings["sampler"] == "Adaptive", result.sampler.get("step_size")
-    if status in (Status.NON_FINITE_LOSS, Status.NON_FINITE_GRADIENT, Status.NO_GRADIENT):
-        return None
+def dead_end(nbeta: float, local_nbeta: float) -> str:
+    if local_nbeta:
+        most = f"{float(f'{100 * nbeta:.2g}'):g}"
+        return f"Nothing will make this LOCAL: no decade of gamma does, up to an nbeta of {most}."
+    return "If any setting makes this LOCAL, sj.calibrate on this model and mask finds it."
+
+
+def remedy(result: Any) -> Changes:
+    """For one result. It never guesses a LOCAL gamma, since guesses go round in circles."""
+    status, settings, found = gravest(result.status), result.settings, result.diagnostics
+    if status in _FATAL:
+        return {}
+    is_default = settings["sampler"] == "Adaptive"
+    is_misplaced = bool(result.regime) and not np.isnan(result.llc)
+    is_short = status not in _TOO_SHORT and is_short_of_equilibrium(
+        found.explored, found.explored_stderr
+    )
+    below = status == Status.NOT_A_MINIMUM and settings["baseline"] == "start"
+    changes: Changes = {"baseline": "mode"} if below else {}
+    # A fixed step belongs to its gamma. With two faults, one change would only show the next.
+    if not is_default and (is_misplaced or (below and is_short)):
+        changes |= _AUTOMATIC
+    if is_misplaced and status != Status.ROUNDING:
+        if np.isnan(result.local_nbeta):
+            return {"localization": None} | changes
+        if 0 < result.local_nbeta < np.inf:
+            return {"nbeta": float(result.local_nbeta)} | changes
+        if status == Status.OK or result.local_nbeta:
+            return {}
+    return changes or _mend(result, status, is_default)
+
+
+def _mend(result: Any, status: Status, is_default: bool) -> Changes:
+    settings, step = result.settings, result.sampler.get("step_size")
     if status in (Status.DIVERGED, Status.STEP_TOO_LARGE, Status.OVERHEATED):
         is_known = step is not None and (is_default or status == Status.STEP_TOO_LARGE)
-        return ("step_size", _rounded(step / 10)) if is_known else ("sampler", None)
+        return {"step_size": _rounded(step / 10)} if is_known else _AUTOMATIC
     if status == Status.DIVERGENT_TRANSITIONS:
-        return "sampler", None
+        return _AUTOMATIC
     if status == Status.NOISY_GRADIENTS:
-        if is_default or result.plan.get("control_variates"):
-            return "batch_size", min(4 * settings["batch_size"], settings["n"])
-        return "control_variates", True
-    if status == Status.NOT_A_MINIMUM and settings["baseline"] == "start":
-        return "baseline", "mode"
-    if result.regime == Regime.FAR:  # the distance falls as the root of gamma
-        return _localization(result, np.fmax(10, 4 * result.diagnostics.relative_distance**2))
+        if result.plan.get("control_variates"):
+            return {"batch_size": min(4 * settings["batch_size"], settings["n"])}
+        return {"control_variates": True}
     if status == Status.NOT_A_MINIMUM:
         return _localization(result, 10)
     if status == Status.ROUNDING:
         if settings["compute_dtype"]:
-            return "compute_dtype", None
+            return {"compute_dtype": None}
         if settings["matmul_precision"] != "highest":
-            return "matmul_precision", "highest"
+            return {"matmul_precision": "highest"}
         # Far out, the posterior of a deep network does not fit in float32.
-        return (
-            _localization(result, 10)
-            if result.diagnostics.relative_distance > 1
-            else ("float64", True)
-        )
-    if status == Status.OK:
-        # The estimate rises as gamma falls, and the loss holds no direction until it nears 1/2.
-        factor = min(0.1, 2 * result.llc) if result.llc > 0 else 0.1
-        return _localization(result, factor) if result.regime else None
-    most = max(_MOST_STEPS, _FEW_STEPS / result.kept_steps.stop)
-    if (factor := _more_steps(result)) <= most or status == Status.IMPRECISE:
-        return "num_steps", result.kept_steps.stop * 2 ** math.ceil(math.log2(min(factor, 2**10)))
-    return _localization(result, factor) if is_default else ("sampler", None)
+        is_far_out = result.diagnostics.relative_distance > 1
+        return _localization(result, 10) if is_far_out else {"float64": True}
+    factor, steps = _more_steps(result), result.kept_steps.stop
+    if factor > max(_MOST_STEPS, _FEW_STEPS / steps) and status != Status.IMPRECISE:
+        if not is_default:
+            return _AUTOMATIC
+        ratio = result.diagnostics.prior_ratio  # at most this grows as a single curvature's does
+        if factor * ratio < MAX_PRIOR_RATIO * (1 - ratio + factor * ratio):
+            return _localization(result, factor)
+    return {"num_steps": steps * 2 ** math.ceil(math.log2(min(factor, 2**10)))}
 
 
 def _more_steps(result: Any) -> float:
@@ -109,9 +137,9 @@ def _more_steps(result: Any) -> float:
     return float(np.nanmax(factors))
 
 
-def _localization(result: Any, factor: float) -> tuple[str, float]:
+def _localization(result: Any, factor: float) -> Changes:
     gamma = _rounded(result.localization * min(factor, 1e6)) or 1.0
-    return "relative" if result.relative else "localization", gamma
+    return {"relative" if result.relative else "localization": gamma}
 
 
 def _rounded(value: float) -> float:

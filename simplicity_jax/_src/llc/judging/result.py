@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
 from simplicity_jax._src.core.reporting import flat_metrics
+from simplicity_jax._src.io.quantity import as_written
 from simplicity_jax._src.llc.judging.advice import explain
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.statistics import resample
@@ -58,6 +59,8 @@ class LLCResult(struct.PyTreeNode):
       nbeta, localization: as used.
       relative: whether `localization` is in units of each array's size.
       settings: the static arguments.
+      local_nbeta: where the call chose gamma and none is `LOCAL`, an nbeta at which one is.
+        Infinity if none was found, 0 if none was sought, and NaN if gamma was given.
     """
 
     llc: Scalar
@@ -82,6 +85,7 @@ class LLCResult(struct.PyTreeNode):
     settings: FrozenDict[str, Any] = struct.field(pytree_node=False)
     census: ArrayFlags | None = None
     regime: Int[Array, ""] | None = None
+    local_nbeta: Scalar | float = np.nan
 
     @property
     def moved(self) -> tuple[str, ...] | None:
@@ -134,7 +138,7 @@ class LLCResult(struct.PyTreeNode):
 
     @property
     def message(self) -> str:
-        """What is wrong, and the one setting to change. Not available inside `jit`."""
+        """What is wrong, and what to change. Not available inside `jit`."""
         return explain(self)
 
     def check(self) -> "LLCResult":
@@ -143,8 +147,8 @@ class LLCResult(struct.PyTreeNode):
             raise RuntimeError(self.message)
         return self
 
-    def metrics(self, prefix: str = "llc/") -> dict[str, float]:
-        """Python scalars for a logger. "status" is the highest code among the chains.
+    def metrics(self, prefix: str = "llc/") -> dict[str, Any]:
+        """Floats for a logger, or under `jit` arrays. "status" is the chains' highest code.
 
         A grid or another batch of results gives one entry per point, as in "llc/llc[2,0,1]".
         """
@@ -152,8 +156,8 @@ class LLCResult(struct.PyTreeNode):
         names += ["nbeta", "localization"] if np.ndim(self.llc) else []
         names += [] if self.regime is None else ["regime"]
         scalars = {name: getattr(self, name) for name in names}
-        scalars |= {"status": np.max(self.status, -1), **self.diagnostics.by_name()}
-        return flat_metrics(prefix, scalars | {"distance": np.mean(scalars["distance"], -1)})
+        scalars |= {"status": self.status.max(-1), **self.diagnostics.by_name()}
+        return flat_metrics(prefix, scalars | {"distance": scalars["distance"].mean(-1)})
 
     def __repr__(self) -> str:
         if isinstance(self.llc, jax.core.Tracer) or not isinstance(
@@ -163,8 +167,6 @@ class LLCResult(struct.PyTreeNode):
         if np.ndim(self.llc):
             shown = ("llc", "stderr", "ok", "regime")
             return f"LLCResult({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
-        gamma = f"{self.localization:.4g}"
-        gamma = f"relative({gamma})" if self.relative else gamma
         faults, moved = [Status(code).name for code in np.unique(self.status) if code], self.moved
         return (
             f"LLCResult(llc={self.llc:.5g} +- {self.stderr:.2g}, ok={bool(self.ok)}, "
@@ -176,6 +178,6 @@ class LLCResult(struct.PyTreeNode):
                 else ""
             )
             + ("" if self.settings["baseline"] == "mode" else "baseline=start, ")
-            + f"localization={gamma}, nbeta={self.nbeta:.4g}, "
-            f"{self.trace.shape[0]} chains x {self.kept_steps.stop} steps)"
+            + f"localization={as_written(self.localization, self.relative)}, "
+            f"nbeta={self.nbeta:.4g}, {self.trace.shape[0]} chains x {self.kept_steps.stop} steps)"
         )

@@ -42,6 +42,7 @@ class Facts(NamedTuple):
     spent: Any  # gradients, before the run
     tuned: dict[str, Array]
     at_baseline: dict[str, PyTree]
+    local_nbeta: Any = np.float32(0)  # see `LLCResult.local_nbeta`
 
 
 def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
@@ -93,8 +94,8 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
         status=status,
         regime=regime.classify(found.llc, evidence, facts.scale_free),
         observables=_evenly_in_time(progress.draws, weights[:, schedule.burn_in :: schedule.thin])
-        if progress.draws
-        else {},
+        if progress.draws and not schedule.stretches
+        else progress.draws,
         at_baseline=facts.at_baseline,
         gradient_evaluations=spent + tuned.pop("gradient_evaluations", 0 * status),
         tuned=tuned,
@@ -103,6 +104,9 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
         plan=jax.tree.map(xp.asarray, _choices(plan, facts)),
         census=ArrayFlags(facts.moved, facts.finite_gradient, facts.forceless, names),
         settings=FrozenDict(settings),
+        local_nbeta=xp.asarray(
+            facts.local_nbeta if plan.localization is None else np.nan, progress.log.dtype
+        ),
     )
 
 
