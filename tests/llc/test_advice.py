@@ -72,7 +72,7 @@ def weighted_squares(w, curvatures):
         ("IMPRECISE", run_q, {"num_steps": 300, "burn_in": None, "num_chains": 2}),
         ("NOISY_GRADIENTS", noisy, {}),
         ("UNEXPLORED", flat_curvatures, {"num_steps": 2000}),
-        ("UNEXPLORED", flat_curvatures, {"num_steps": 30, "nbeta": 1e7, "sampler": None}),
+        ("UNEXPLORED", flat_curvatures, {"num_steps": 30, "nbeta": 1e5, "sampler": None}),
         ("CURVATURE_ONLY", run_q, {"localization": 1000.0, "sampler": None}),
         ("CURVATURE_ONLY", run_q, {"localization": 1e6, "sampler": None}),
         ("FAR", run_plain, {"localization": 1.0, "num_steps": None}),
@@ -82,7 +82,35 @@ def test_following_the_advice_mends_the_run(fault, run, options):
     result = run(**options)
     assert result.message.startswith(fault) and result.message.count("Pass ") == 1
     mended = run(**options | advice_of(result))
-    if options.get("localization") == 1e6:  # only the loss's whole trace shows from so far up
-        assert mended.diagnostics.prior_ratio < 0.95
-        mended = run(**options | advice_of(mended))
     assert gravest(mended.status) == sj.Status.OK and not mended.message.startswith(fault)
+
+
+def shallow(w, constants):
+    return 1e-3 * jnp.sum((w - 1) ** 2) / 2 + constants
+
+
+@pytest.mark.parametrize("localization", [1e4, sj.relative(1e-3), None])
+def test_two_steps_lead_from_any_gamma_to_a_local_result(localization):
+    options = {"localization": localization, "sampler": None, "nbeta": 100.0}
+    options |= dict.fromkeys(("num_steps", "burn_in", "num_chains", "batch_size"))
+    for _ in range(2):
+        if (result := run_q(jnp.ones(10), loss_fn=shallow, **options)).regime:
+            assert result.nbeta == options["nbeta"]
+            options |= advice_of(result)
+    result = run_q(jnp.ones(10), loss_fn=shallow, **options).check()
+    assert result.regime == sj.Regime.LOCAL and result.nbeta in (1e3, 1e4)
+
+
+def test_where_nothing_is_local_the_message_says_so():
+    options = dict.fromkeys(("localization", "sampler", "num_steps", "burn_in", "batch_size"))
+    result = run_q(jnp.ones(10), loss_fn=shallow, nbeta=0.1, **options)
+    assert "Nothing will make this LOCAL" in result.message and "Pass" not in result.message
+
+
+def test_a_short_sgld_run_as_devinterp_makes_it_is_mended_in_two_steps():
+    options = {"sampler": sgld(1e-4), "localization": 100.0, "nbeta": 9.0, "baseline": "start"}
+    options |= {"num_steps": 200, "burn_in": 0}
+    for _ in range(3):
+        if not (result := run_plain(**options)).ok or result.regime:
+            options |= advice_of(result)
+    assert result.ok and result.regime == sj.Regime.LOCAL

@@ -51,13 +51,26 @@ def test_on_batches_every_run_shares_the_first_ones_loop():
 
 
 def test_no_local_setting_is_said_and_a_larger_nbeta_finds_one():
-    with pytest.warns(RuntimeWarning, match=r"No setting is LOCAL.*model 1 is CURVATURE_ONLY"):
+    with pytest.warns(RuntimeWarning, match=r"relative\(.*others\[0\] is CURVATURE_ONLY"):
         found = calibrate(nbeta=None, others=[model(0.02)])
     assert not found.ok and found.local_range is None and "never LOCAL" in repr(found)
     with pytest.raises(RuntimeError, match="Pass nbeta=150"):
         found.check()
     assert "no setting" in sj.plot.calibration(found).get_title()
     assert calibrate(nbeta="auto", others=[model(0.02)]).check().nbeta > 9 * found.nbeta
+
+
+def test_the_choice_suits_most_models_and_a_study_warns_once_by_their_steps():
+    models = {100: model(0.01), 200: model(0.1), 300: model(0.12)}
+    with pytest.warns(UserWarning) as caught:
+        found = sj.study(KEY, bowl, models, ZEROS, nbeta=20.0)
+    assert found.regime_name.values.ravel().tolist() == ["CURVATURE_ONLY", "LOCAL", "LOCAL"]
+    assert set(found.status_name.values.ravel()) == {"OK"} and found.nbeta == 20
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert "relative(1), where step 100 is CURVATURE_ONLY" in str(warning.message)
+    assert str(warning.message).endswith("Pass nbeta=200.")
+    assert not sj.study(KEY, bowl, models, ZEROS, nbeta=200.0).regime.any()
 
 
 def test_a_check_that_diverges_is_named_whatever_else_is_wrong():

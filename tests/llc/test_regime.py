@@ -46,7 +46,7 @@ def test_batches_leave_the_prior_ratio_alone(gamma):
 
 
 def test_the_regime_is_shown_and_says_what_to_change(tmp_path):
-    with pytest.warns(UserWarning, match="CURVATURE_ONLY.*localization=1000"):
+    with pytest.warns(UserWarning, match="CURVATURE_ONLY.*localization=None"):
         result = run_q(sampler=None, localization=1e4)
     assert result.ok and "regime=CURVATURE_ONLY" in repr(result)
     assert result.metrics()["llc/regime"] == 2 and result.metrics()["llc/prior_ratio"] > 0.9
@@ -83,7 +83,7 @@ def run_network(params=NETWORK, **options):
 
 
 def test_chains_that_leave_a_network_are_far():
-    with pytest.warns(UserWarning, match="FAR.*localization=10"):
+    with pytest.warns(UserWarning, match="FAR.*localization=None"):
         far = run_network(nbeta=300.0)
     assert far.ok and far.regime == sj.Regime.FAR and far.diagnostics.relative_distance > 1
     near = run_network(nbeta=300.0, localization=100.0)

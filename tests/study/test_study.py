@@ -41,7 +41,7 @@ def test_each_cell_is_the_plain_call_and_all_share_their_programs(tmp_path):
     run(data=(X, Y), by={"low": PARTS["low"]})  # at a minimum and off one, where stages differ
     with (
         compilations() as compiled,
-        pytest.warns(RuntimeWarning, match="step 10, part low, data web"),
+        pytest.warns(RuntimeWarning, match="step 10 low on web"),
     ):
         found = run()
     assert not compiled and found.llc.dims == ("step", "part", "data")
@@ -135,7 +135,7 @@ def test_a_dict_is_one_pytree_if_the_loss_takes_it_whole(monkeypatch):
     ("given", "message"),
     [
         ({"by": "heads"}, "by must be one of"),
-        ({"by": "head"}, "no Flax attention layer"),
+        ({"by": "head"}, "no attention layer"),
         ({"by": {"all": PARTS["low"]}}, "is the whole model"),
         ({"by": {"none": "Dense_9"}}, "matches no trainable weight"),
         ({"mask": np.arange(4) == 0}, "No part lies wholly within"),
@@ -212,11 +212,11 @@ def test_the_parts_of_a_model(monkeypatch):
     layer = {name: head(3, 2, 1) for name in ("query", "key", "value")} | {"out": head(2, 1, 3)}
     models = {1: {"a": layer}, 2: {"a": layer, "b": layer}}
     found = run(models, Y, loss_fn, by="head")
-    assert list(found.part) == ["a/head_0", "a/head_1", "b/head_0", "b/head_1"]
+    assert list(found.part) == ["all", "a/head_0", "a/head_1", "b/head_0", "b/head_1"]
     assert np.isnan(found.llc).sum(("part", "data")).values.tolist() == [2, 0]
-    assert not found.failed.any() and "no such part" in found["message"][0, 2, 0].item()
-    assert list(run(models[2], Y, loss_fn, by="head", mask="b").part) == ["b/head_0", "b/head_1"]
-    assert list(run(models[1], Y, loss_fn, by="layer").part) == [f"a/{x}" for x in sorted(layer)]
+    assert not found.failed.any() and "no such part" in found["message"][0, 3, 0].item()
+    assert list(run(models[2], Y, loss_fn, by="head", mask="b").part[1:]) == ["b/head_0", "b/head_1"]
+    assert list(run(models[1], Y, loss_fn, by="layer").part) == ["all", *(f"a/{x}" for x in sorted(layer))]
 
 
 def test_a_worker_with_other_floats_is_refused():

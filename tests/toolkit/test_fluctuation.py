@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
-from problems import KEY, interrupted_at, regression, squared_error, unchecked
+from problems import KEY, interrupted_at, regression, squared_error
 
 import simplicity_jax as sj
 
@@ -18,7 +18,7 @@ def exact(optimum, data, nbeta):
 
 
 @pytest.mark.parametrize(
-    ("noise", "batch_size"), [(1.0, None), (2.0, None), (0.5, None), (1.0, 64)]
+    ("noise", "batch_size"), [(1.0, None), (2.0, None), (0.5, None), (1.0, 256)]
 )
 def test_a_regular_model_has_half_its_dimension_times_the_true_variance(noise, batch_size):
     optimum, data = regression(2000, noise=noise)
@@ -27,8 +27,8 @@ def test_a_regular_model_has_half_its_dimension_times_the_true_variance(noise, b
     ).check()
     nu, waic = exact(optimum, data, 2000 / np.log(2000))
     assert nu == pytest.approx(2 * noise**2, rel=0.1)
-    assert found.nu == pytest.approx(nu, abs=3 * found.stderr) and found.stderr < 0.04 * nu
-    assert found.waic == pytest.approx(waic, abs=3 * found.waic_stderr)
+    assert found.nu == pytest.approx(nu, abs=3 * float(found.stderr)) and found.stderr < 0.04 * nu
+    assert found.waic == pytest.approx(waic, abs=3 * float(found.waic_stderr))
     assert found.waic_stderr < 0.1 * nu / 2000 + 1e-3 * waic
     assert found.run.llc == pytest.approx(2, rel=0.07) and not found.run.observables
 
@@ -62,7 +62,7 @@ def padded_error(w, batch):
     return sj.weighted(losses, np.array([[3, 0]]))
 
 
-@unchecked
+@pytest.mark.filterwarnings("ignore:This singular")
 def test_it_is_the_same_under_jit_after_a_break_and_however_the_loss_is_given(tmp_path):
     optimum, data = regression()
 

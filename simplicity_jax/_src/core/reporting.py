@@ -1,6 +1,5 @@
 """Results as flat numbers for a logger, and warnings."""
 
-import itertools
 import pathlib
 import sys
 import traceback
@@ -40,5 +39,5 @@ def some(names: Sequence[Any], most: int = 6) -> str:
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Every warning of the library. It points at the caller's line, however deep it was raised."""
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = itertools.takewhile(lambda file: file.startswith(_PACKAGE), frames)
-    warnings.warn(message, category, stacklevel=1 + len(list(own)))
+    own = [depth for depth, file in enumerate(frames) if file.startswith(_PACKAGE)]
+    warnings.warn(message, category, stacklevel=own[-1] + 2)

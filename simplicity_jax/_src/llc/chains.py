@@ -41,7 +41,7 @@ class Chains(NamedTuple):
     group: Int[Array, ""]
     offset: Stacks
     momentum: Stacks
-    force: Stacks
+    force: Stacks  # of the loss alone; the localization's has no noise, and is never too stiff
     change: Stacks  # of the force, in the last step
     mode: Stacks  # the cold row's mean offset since the last refit
     masses: list[mass.Mass]
@@ -104,19 +104,20 @@ def _advance(
     census = chains.census.seeing(objective, slopes, step)
     gradients = [target.nbeta * g for g in _stack(layout, target, slopes)]
     turned = [mass.rotate(m.bases, g) for m, g in zip(masses, gradients, strict=True)]
-    force = [
-        m.scale * (g + m.scale * (gamma * x))
-        for m, g, x in zip(masses, turned, chains.offset, strict=True)
+    force = [m.scale * g for m, g in zip(masses, turned, strict=True)]
+    work = _by_row(lambda x, f: _gap(x) * _gap(f), chains.offset, force)
+    total = [
+        f + m.scale * (m.scale * (gamma * x))
+        for m, f, x in zip(masses, force, chains.offset, strict=True)
     ]
-    work = _by_row(lambda m, x, g: m.scale * _gap(x) * _gap(g), masses, chains.offset, turned)
     # Observables are paired with the trace, which must then be the loss alone.
-    gap += jnp.where(target.observes, 0, _slope_control(target, chains, force))
+    gap += jnp.where(target.observes, 0, _slope_control(target, chains, total))
     change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), force, chains.force)
     spreads = list(map(mass.spread, chains.offset))
     signs, is_sane = _read_signs(target, chains, change, spreads, gap)
     tuning = retune(old, signs, target, controls)
 
-    offset, momentum = _baoab(key, chains, force, tuning)
+    offset, momentum = _baoab(key, chains, total, tuning)
     # A row that has blown up starts again from w*.
     offset, momentum, force, change = jax.tree.map(
         lambda x: jnp.where(is_sane[:, None, None, None], x, 0), (offset, momentum, force, change)

@@ -85,7 +85,8 @@ class Run:
     def start(self, rows: Weights | None = None, clock: Clock | None = None) -> Progress:
         """`rows` has the axes (group, row), or broadcasts to them. By default all are at w*."""
         plan, schedule = self.plan, self.plan.schedule
-        controls = schedule.controls(clock := clock or schedule.start(), plan.layout.block)
+        controls = schedule.controls(schedule.start(), plan.layout.block)
+        clock = clock or schedule.start()
         begun = self._call(_start, self.target, controls, rows, self._fed(controls))
         shape = len(Log._fields), plan.num_chains, schedule.num_steps + plan.layout.block
         log = (jnp if plan.traced else np).full(shape, np.nan, self.target.nbeta.dtype)

@@ -10,6 +10,7 @@ import numpy as np
 from simplicity_jax._src.core.control import repeat_while, update_if
 from simplicity_jax._src.llc.judging import regime
 from simplicity_jax._src.llc.judging.reading import is_short_of_equilibrium
+from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.summary import summarize
 from simplicity_jax._src.llc.schedule import Schedule
@@ -30,7 +31,6 @@ class Rung(NamedTuple):
 
     result: LLCResult
     is_settled: Any
-    is_far: Any
     is_clear: Any  # well clear of FAR, and at equilibrium
 
 
@@ -72,10 +72,15 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     unfilled = site.xp.clip(1 - found.explored - 2 * found.explored_stderr, 0, 1) * facts.dimension
     reach = site.xp.sqrt(found.relative_distance**2 + unfilled / setting.gamma / facts.norm**2)
     is_settled = ~is_short_of_equilibrium(found.explored, found.explored_stderr)
-    evidence = found.loss_share, reach, facts.scale_free
-    return Rung(
-        result, is_settled, regime.is_far(*evidence), is_settled & regime.is_clear(*evidence)
+    # A full run must not overturn the verdict, so a close case counts as not LOCAL.
+    close = found.replace(
+        loss_share=(1 + _RUNG_ERROR) * found.loss_share,
+        relative_distance=(1 + _RUNG_ERROR) * reach,
+        prior_ratio=(1 + _RUNG_ERROR) * found.prior_ratio,
     )
+    result = result.replace(regime=regime.classify(result.llc, close, facts.scale_free))
+    is_clear = regime.is_clear(found.loss_share, reach, facts.scale_free)
+    return Rung(result, is_settled, is_settled & is_clear)
 
 
 def walk(test: Callable[[Any, Any], Tally], tries_plain: Any, like: Any) -> Choice:
@@ -153,10 +158,11 @@ def _search(site: Site, walks: Any, on_block: Callable[..., Any] | None) -> tupl
 
     def test(gamma: Any, relative: Any) -> Tally:
         rung = try_rung(site, site.setting(gamma, relative, sizes), on_block)
+        verdict = rung.result.regime
         return Tally(
-            1.0 * (rung.is_settled & (rung.result.regime == regime.Regime.LOCAL)),
-            1.0 * (rung.result.regime == regime.Regime.CURVATURE_ONLY),
-            xp.where(relative, rung.is_clear, ~(rung.is_far & may_leave)),
+            1.0 * (rung.is_settled & (verdict == Regime.LOCAL)),
+            1.0 * (verdict == Regime.CURVATURE_ONLY),
+            xp.where(relative, rung.is_clear, ~(may_leave & (verdict == Regime.FAR))),
             rung.result.gradient_evaluations.sum(),
         )
 

@@ -31,7 +31,6 @@ _CHOSEN_HERE = {"localization", "burn_in", "tolerance"}
 _EVIDENCE = "prior_ratio", "relative_distance", "loss_share", "explored"
 
 
-@np.errstate(all="ignore")  # of NaN, which the status reports
 def calibrate(
     key: PRNGKeyArray,
     loss_fn: LossFn,
@@ -183,6 +182,7 @@ class _Search:
                 self._bar.count(len(self.rows))
             yield self.rows[place]
 
+    @np.errstate(all="ignore")  # of NaN, which the status reports
     def _try(self, index: int, gamma: float) -> Row:
         site = self._site(index)
         rung = try_rung(site, site.setting(gamma, self._relative, site.sizes(self._relative)), None)

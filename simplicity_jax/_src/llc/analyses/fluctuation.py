@@ -22,11 +22,9 @@ from simplicity_jax._src.llc.plan import make_plan
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.examples import losses_by_example, spaced_sample
 from simplicity_jax._src.objective.objective import LossFn
-from simplicity_jax._src.samplers.adaptive import adaptive
 
 _MOST_EXAMPLES = 2**16
 _FEWEST_DRAWS, _MOST_DRAWS = 100, 1000  # per chain
-_HEAT = 0.005  # which cannot be taken off a variance, as it is off the LLC
 Sums = Float[Array, "... 4 example"]  # of 1, a loss's rise from w*, its square, and exp(-rise)
 
 
@@ -66,7 +64,8 @@ def singular_fluctuation(
         nu = nbeta / 2 mean_i Var[l_i],    waic = -mean_i log E[exp(-l_i)] + 2 nu / n
 
     l_i is the loss of example i, which must be a negative log-likelihood for the WAIC to mean
-    anything. The chains and the arguments are those of `estimate_llc`. Past 65,536 examples a
+    anything. The arguments are those of `estimate_llc`, but a run takes all its steps.
+    Past 65,536 examples a
     sample serves, and the errors include its own.
 
     Example:
@@ -81,9 +80,8 @@ def singular_fluctuation(
     if options.get("observables") is not None:
         raise ValueError("observables do not apply here. Pass them to estimate_llc.")
     data, options = read_once(data, options)
-    options["sampler"] = options.get("sampler") or adaptive(heat=_HEAT)
-    fixed_length = {"observables": {"": len}}
-    plan = make_plan(key, loss_fn, params, data, with_defaults(options | fixed_length))
+    plan = make_plan(key, loss_fn, params, data, with_defaults(options))
+    options["num_steps"] = plan.schedule.num_steps
     objective, kept = plan.objective, plan.schedule.num_steps - plan.schedule.burn_in
     n, batch_size = objective.data.n, objective.data.batch_size
     examples = jax.tree.map(jnp.asarray, spaced_sample(data, min(n, _MOST_EXAMPLES)))

@@ -17,9 +17,9 @@ Spelling = Callable[[str, Any], str]
 Changes = dict[str, Any]
 _MOST_STEPS = 16  # times as many; past that, another change is the better advice
 _FEW_STEPS = 2**15  # or up to so many, however short the run was
+_FEWEST = 400  # steps that can be ok
 _AUTOMATIC = {"sampler": None, "num_steps": None, "burn_in": None}
 _FATAL = Status.NON_FINITE_LOSS, Status.NON_FINITE_GRADIENT, Status.NO_GRADIENT
-_TOO_SHORT = Status.NOT_SETTLED, Status.UNEXPLORED, Status.IMPRECISE
 
 
 def as_argument(name: str, value: Any) -> str:
@@ -67,10 +67,10 @@ def remedy(result: Any) -> Changes:
     if status in _FATAL:
         return {}
     is_default = settings["sampler"] == "Adaptive"
-    is_misplaced = bool(result.regime) and not np.isnan(result.llc)
-    is_short = status not in _TOO_SHORT and is_short_of_equilibrium(
-        found.explored, found.explored_stderr
-    )
+    is_short = is_short_of_equilibrium(found.explored, found.explored_stderr)
+    # Chains that are still spreading may be on their way to CURVATURE_ONLY.
+    may_be_stiff = is_short and found.prior_ratio > MAX_PRIOR_RATIO * found.explored > 0
+    is_misplaced = bool(result.regime or may_be_stiff) and not np.isnan(result.llc)
     below = status == Status.NOT_A_MINIMUM and settings["baseline"] == "start"
     changes: Changes = {"baseline": "mode"} if below else {}
     # A fixed step belongs to its gamma. With two faults, one change would only show the next.
@@ -113,7 +113,7 @@ def _mend(result: Any, status: Status, is_default: bool) -> Changes:
             return _AUTOMATIC
         ratio = result.diagnostics.prior_ratio  # at most this grows as a single curvature's does
         if factor * ratio < MAX_PRIOR_RATIO * (1 - ratio + factor * ratio):
-            return _localization(result, factor)
+            return _localization(result, factor) | ({"num_steps": None} if steps < _FEWEST else {})
     return {"num_steps": steps * 2 ** math.ceil(math.log2(min(factor, 2**10)))}
 
 
@@ -123,7 +123,7 @@ def _more_steps(result: Any) -> float:
     with np.errstate(all="ignore"):
         tolerated = result.settings.get("tolerance", np.inf) * abs(llc)
         allowed = np.fmin(MAX_STDERR * scale_of(llc), tolerated)
-        factors = [2, 2 * (result.stderr / allowed) ** 2, 400 / result.kept_steps.stop]
+        factors = [2, 2 * (result.stderr / allowed) ** 2, _FEWEST / result.kept_steps.stop]
         factors.append(4 * (gravest(result.status) == Status.NOT_SETTLED))
         if is_short_of_equilibrium(found.explored, found.explored_stderr):
             # The soft directions fill as 1 - exp(-t), and the start of the kept half needs t = 3.
