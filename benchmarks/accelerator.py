@@ -13,8 +13,7 @@ from pathlib import Path
 
 from benchmarks.common.files import StudyError
 
-_LARGE = ["--class", "1M", "10M", "100M", "--teachers", "1", "--steps", "4000", "--seed", "1"]
-_LARGE += ["--protocol", "scaled", "--gradients", "exact"]
+_LARGE = ["--class", "1M", "10M", "100M", "--teachers", "1", "--max-regular", "0.8", "--seed", "4"]
 _QUICK = ["--columns", "floor", "default", "devinterp", "--repeats", "1", "--together", "12"]
 
 

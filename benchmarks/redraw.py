@@ -19,7 +19,8 @@ _MARKED = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 def published(folder: Path) -> Iterator[tuple[Report, Results]]:
     for name in cli.COMMANDS:
         for report in getattr(cli.load(name), "REPORTS", ()):
-            yield report, read_versioned(folder / f"{report.name}.json")
+            if (path := folder / f"{report.name}.json").exists():
+                yield report, read_versioned(path)
 
 
 def marked_pages(root: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """The one store of finished work: a file for each part, which a second run reads back."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,19 +41,6 @@ class Store:
         if "value" not in content:
             raise damaged(path, "it holds no value")
         return content["value"]
-
-    def listed_teacher(self, group: str, trial: Mapping[str, Any]) -> dict[str, Any] | None:
-        """A DLN row of format 1, which kept all the rows of a group in one file."""
-        path = self.folder / f"{group}.json"
-        if self.fresh or not path.exists():
-            return None
-        try:
-            row = next((r for r in read_versioned(path)["teachers"] if r["trial"] == trial), None)
-        except (KeyError, TypeError) as error:
-            raise damaged(path, "it holds no list of teachers") from error
-        if row is not None:
-            self._use(path)
-        return row
 
     def claim(self, identity: dict[str, Any], decisive: Callable[[dict[str, Any]], Any]) -> None:
         """Refuse a folder whose parts were computed from an identity that differs decisively."""

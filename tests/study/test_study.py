@@ -215,8 +215,14 @@ def test_the_parts_of_a_model(monkeypatch):
     assert list(found.part) == ["all", "a/head_0", "a/head_1", "b/head_0", "b/head_1"]
     assert np.isnan(found.llc).sum(("part", "data")).values.tolist() == [2, 0]
     assert not found.failed.any() and "no such part" in found["message"][0, 3, 0].item()
-    assert list(run(models[2], Y, loss_fn, by="head", mask="b").part[1:]) == ["b/head_0", "b/head_1"]
-    assert list(run(models[1], Y, loss_fn, by="layer").part) == ["all", *(f"a/{x}" for x in sorted(layer))]
+    assert list(run(models[2], Y, loss_fn, by="head", mask="b").part[1:]) == [
+        "b/head_0",
+        "b/head_1",
+    ]
+    assert list(run(models[1], Y, loss_fn, by="layer").part) == [
+        "all",
+        *(f"a/{x}" for x in sorted(layer)),
+    ]
 
 
 def test_a_worker_with_other_floats_is_refused():

@@ -233,7 +233,7 @@ class Study:
             return 0, 0.0
         search = self._search()
         cost = self.cost(Cell(self._calibrated_on()[0], WHOLE, self.data[0]))
-        runs = 1 + 2 * len(search.sources)  # a rung is about half a run
+        runs = 2 * len(search.sources)  # a rung is about half a run
         return int(runs * cost.gradients), runs * cost.seconds
 
     def _read(self, step: Label, keep: bool) -> Subject:

@@ -7,14 +7,14 @@ import pathlib
 import shutil
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
+from simplicity_jax._src.core.progress import Bar
 from simplicity_jax._src.io import results
-from simplicity_jax._src.llc.analyses.calibrate import calibrate
+from simplicity_jax._src.llc.analyses.calibrate import find_setting
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.estimate import estimate_llc, quietly
 from simplicity_jax._src.llc.resuming import Scratch
@@ -147,16 +147,11 @@ class Search:
         work = self.work
 
         def compute(chains: Scratch | None) -> Calibration:
-            first, *others = (Checkpoint(x, {}, None).load() for x in self.sources)
-            options = work.options_for(first, WHOLE, self.data)
-            for name in ("localization", "burn_in", "tolerance", "thin"):
-                options.pop(name, None)
-            options |= {"others": others, "checkpoint_dir": chains}
-            # The study reports them.
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                return calibrate(
-                    work.key, work.memory.loss_fn, first, self.data.examples, **options
-                )
+            models = [Checkpoint(x, {}, None).load() for x in self.sources]
+            options = work.options_for(models[0], WHOLE, self.data) | {"checkpoint_dir": chains}
+            options |= dict.fromkeys(("localization", "burn_in", "tolerance", "thin"))
+            problem = work.key, work.memory.loss_fn, self.data.examples
+            return find_setting(problem, models, options, True, Bar(), is_thorough=False)
 
         if not work.stores:
             return compute(None)

@@ -80,33 +80,47 @@ def calibrate(
     models = [params, *others]
     if is_traced(key, models, nbeta):
         raise ValueError("calibrate chooses each run from the last. Call it outside jit and vmap.")
-    relative = relative and all(map(_has_size, models))
-    data, options = read_once(data, options | {"num_steps": num_steps, "progress": False})
-    options["nbeta"] = None if isinstance(nbeta, str) else nbeta
-
-    with quietly(), progress_bar("Calibrating", "runs", progress) as bar:
-        searches = [search := _Search((key, loss_fn, data), models, options, relative, bar)]
-        for higher in higher_nbetas(search.options["nbeta"]):
-            if searches[-1].choice.local == 1:
-                break
-            searches.append(search.at(higher))
-        if isinstance(nbeta, str):
-            search = max(searches, key=lambda x: x.choice.local)
-        local_range, check = search.local_range(), search.check(gamma := search.gamma)
-    rows = [*(row for each in searches for row in each.rows.values()), check]
-    found = Calibration(
-        gamma=gamma,
-        local_range=local_range if check["regime"] == Regime.LOCAL else None,
-        nbeta=search.options["nbeta"],
-        status=check["status"],
-        trials={name: np.array([row[name] for row in rows]) for name in check},
-        relative=relative,
-        batch_size=search.options["batch_size"],
-        num_steps=num_steps,
-    )
+    options |= {"nbeta": nbeta, "num_steps": num_steps}
+    with progress_bar("Calibrating", "runs", progress) as bar:
+        found = find_setting((key, loss_fn, data), models, options, relative, bar, is_thorough=True)
     if not found.ok:
         warn(found.message)
     return found
+
+
+def find_setting(
+    problem: Any, models: list[Any], options: Any, relative: bool, bar: Bar, is_thorough: bool
+) -> Calibration:
+    """`problem` is the key, the loss and the data.
+
+    Unless it `is_thorough`, it makes no run that cannot change the choice: no full estimate, and
+    no rung for the ends of the range.
+    """
+    relative, may_raise = (
+        relative and all(map(_has_size, models)),
+        isinstance(options.get("nbeta"), str),
+    )
+    data, options = read_once(problem[2], options | {"progress": False})
+    options |= {"nbeta": None} if may_raise else {}
+    searches = [search := _Search((*problem[:2], data), models, options, relative, bar)]
+    for higher in higher_nbetas(search.options["nbeta"]):
+        if searches[-1].choice.local < 1:
+            searches.append(search.at(higher))
+    search = max(searches, key=lambda x: x.choice.local) if may_raise else search
+    local_range = search.local_range(is_thorough)
+    with quietly():
+        checks = [search.check(search.gamma)] if is_thorough else []
+    rows = [*(row for each in searches for row in each.rows.values()), *checks]
+    return Calibration(
+        gamma=search.gamma,
+        local_range=None if any(x["regime"] for x in checks) else local_range,
+        nbeta=search.options["nbeta"],
+        status=checks[0]["status"] if checks else int(Status.OK),
+        trials={name: np.array([row[name] for row in rows]) for name in rows[-1]},
+        relative=relative,
+        batch_size=search.options["batch_size"],
+        num_steps=options.get("num_steps"),
+    )
 
 
 class _Search:
@@ -146,12 +160,13 @@ class _Search:
     def gamma(self) -> float:
         return _decade(self.choice.gamma)
 
-    def local_range(self) -> tuple[float, float] | None:
+    def local_range(self, runs_more: bool) -> tuple[float, float] | None:
         """That is LOCAL for every model."""
 
         def is_local(gamma: float) -> bool:
-            is_tried = DECADES[0] <= round(np.log10(gamma)) <= DECADES[-1]
-            return is_tried and all(map(_is_local, self._rungs(gamma)))
+            is_known = (len(self._models) - 1, _decade(gamma)) in self.rows
+            may_run = runs_more and DECADES[0] <= round(np.log10(gamma)) <= DECADES[-1]
+            return (is_known or may_run) and all(map(_is_local, self._rungs(gamma)))
 
         if self.choice.local < 1:
             return None
