@@ -31,10 +31,10 @@ STARTS: dict[str, dict[str, Any]] = {
 OUTCOMES = "at once", "in one step", "in two", "nothing will", "missed"
 
 
-class Recurrent(nn.Module):
+class Factorising(nn.Module):
     @nn.compact
-    def __call__(self, tokens: Array) -> Array:
-        return nn.Dense(6)(nn.RNN(nn.GRUCell(12))(nn.Embed(6, 6)(tokens))[:, -1])
+    def __call__(self, pairs: Array) -> Array:
+        return (nn.Embed(30, 5)(pairs[:, 0]) * nn.Embed(30, 5)(pairs[:, 1])).sum(1)
 
 
 class Attending(nn.Module):
@@ -52,14 +52,21 @@ class Convolving(nn.Module):
 
 def problems(seed: int) -> dict[str, tuple[Any, Any, Any]]:
     """A model, its data, and the loss of its outputs."""
-    tokens, (images, labels) = np.random.default_rng(seed).integers(6, size=(2000, 5)), digits()
+    rng, (images, labels) = np.random.default_rng(seed), digits()
+    tokens, pairs = rng.integers(6, size=(2000, 4)), rng.integers(30, size=(1500, 2))
+    tastes = rng.standard_normal((2, 30, 2))[(0, 1), pairs].prod(1).sum(1)
+    likes = np.float32(2 * tastes > rng.logistic(size=len(pairs)))
     x, y = ((a - a.mean(0)) / a.std(0) for a in load_diabetes(return_X_y=True))
     classify = optax.softmax_cross_entropy_with_integer_labels
     narrow: Any = [nn.Dense(8), nn.tanh, nn.Dense(64), nn.sigmoid]
     wide: Any = [nn.Dense(24), nn.gelu, nn.Dense(24), nn.gelu, nn.Dense(1)]
     return {
-        "GRU": (Recurrent(), (tokens, (tokens[:, 0] + tokens[:, -1]) % 6), classify),
-        "transformer": (Attending(), (tokens, np.sort(tokens)[:, 2]), classify),
+        "factorisation": (Factorising(), (pairs, likes), optax.sigmoid_binary_cross_entropy),
+        "transformer": (
+            Attending(),
+            (tokens, (tokens == tokens.max(1, keepdims=True)).sum(1)),
+            classify,
+        ),
         "1-D CNN": (Convolving(), (images, labels), classify),
         "autoencoder": (nn.Sequential(narrow), (images, images), optax.l2_loss),
         "regression MLP": (nn.Sequential(wide), (x, y[:, None]), optax.l2_loss),

@@ -98,7 +98,7 @@ def test_two_steps_lead_from_any_gamma_to_a_local_result(localization):
             assert result.nbeta == options["nbeta"]
             options |= advice_of(result)
     result = run_q(jnp.ones(10), loss_fn=shallow, **options).check()
-    assert result.regime == sj.Regime.LOCAL and result.nbeta in (1e3, 1e4)
+    assert result.regime == sj.Regime.LOCAL and result.nbeta in (1e3, 3e4)
 
 
 def test_where_nothing_is_local_the_message_says_so():

@@ -45,8 +45,8 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
     assert code == 3 and "Calibration(" in first.err and (folder / "heads.svg").exists()
     assert "Pass --" in first.err and "sj." not in first.err
     results = sj.load("run/results.npz")
-    assert len(results) == 8 and len({float(x.localization) for x in results.values()}) == 1
-    assert len({float(x.llc) for x in results.values()}) == 8
+    assert len(results) == 10 and len({float(x.localization) for x in results.values()}) == 1
+    assert len({float(x.llc) for x in results.values()}) == 10
     assert not list(folder.glob("run/*.chains"))
     for line, (name, result) in zip(first.out.splitlines()[1:], results.items(), strict=True):
         assert line.endswith(name.replace(" on text.txt", ""))
@@ -54,7 +54,7 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
         assert f"{result.llc:.4g}" in line and gravest(result.status).name in line
     with monkeypatch.context() as patch:
         patch.setattr(jobs, "estimate_llc", pytest.fail)
-        patch.setattr(jobs, "calibrate", pytest.fail)
+        patch.setattr(jobs, "find_setting", pytest.fail)
         assert command("a$_$", "b")[1].out == first.out
         assert command("b", "--probes", "absent.txt")[0] == 1
 
@@ -129,6 +129,30 @@ def create_or_die(group, name, **options):
 zarr.Group.create_array = create_or_die
 main(sys.argv[1:])
 """
+
+
+def test_a_sharded_model_in_parts_gives_the_plain_number(folder, capsys):
+    def estimate(*flags):
+        given = "llc b --text text.txt --length 8 --steps 40 --relative 1e4 --batch-size 4"
+        with pytest.raises(SystemExit):
+            main(
+                [
+                    *given.split(),
+                    "--chains",
+                    "1",
+                    "--baseline",
+                    "start",
+                    "--step-size",
+                    "1e-5",
+                    *flags,
+                ]
+            )
+        return float(capsys.readouterr().out.splitlines()[1].split()[0])
+
+    plain = estimate("--devices", "1")
+    split = estimate("--devices", "2", "--shard", "2", "--microbatches", "2")
+    assert split == pytest.approx(plain, rel=0.01)
+    assert plain != estimate("--devices", "1", "--compute-dtype", "bfloat16") != 0
 
 
 def test_commands_share_a_folder(folder, capsys):

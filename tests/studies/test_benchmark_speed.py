@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import cli
 from benchmarks.common.origin import current_origin
-from benchmarks.speed import degree, scaling, session, table
+from benchmarks.speed import degree, memory, session, table
 from benchmarks.speed.meters import TURNS, Timing, take_turn, timed
 from benchmarks.speed.processes import ProcessFailed, in_new_process
 
@@ -18,7 +18,7 @@ from benchmarks.speed.processes import ProcessFailed, in_new_process
 @pytest.fixture
 def here(monkeypatch):
     """Without new processes, each of which would import JAX."""
-    for module in (degree, scaling, session, table):
+    for module in (degree, memory, session, table):
         monkeypatch.setattr(module, "in_new_process", lambda fn, *values, **variables: fn(*values))
 
 

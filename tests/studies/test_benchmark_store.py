@@ -16,7 +16,8 @@ from benchmarks.common.files import StudyError
 from benchmarks.common.store import Store, load_arrays, save_arrays
 from benchmarks.common.training import State, Training, train
 from benchmarks.studies import penalty_ppo
-from benchmarks.validation import dln, hard, ladder, real_data, rescaling, singular
+from benchmarks.validation import hard, ladder, real_data, rescaling, singular
+from simplicity_jax._src.dln.store import read_rows
 from simplicity_jax._src.dln.suite import Trial
 
 
@@ -75,47 +76,28 @@ def test_released_measurements_resume(released, monkeypatch):
     assert results["command"] == "python -m benchmarks rescaling --seed 2"
 
 
-def test_released_teachers_resume(released, monkeypatch):
-    (old,) = json.loads((released / "llc_dln/certified.json").read_text())["teachers"]
-    monkeypatch.setattr(Trial, "run", lambda trial, progress: old | {"trial": trial.as_json()})
-    first, store = Trial("1k", "deepest", 2, num_steps=200), Store(released / "llc_dln")
-    rows = dln.teachers(store, first, 2)
-    assert rows[0] == old and len(list(store.folder.glob("certified/*.json"))) == 1
-    assert versions(store.origins) == ["0.1.0", sj.__version__]
-    monkeypatch.setattr(Trial, "run", pytest.fail)
-    assert dln.teachers(store, first, 2) == rows
+def test_released_teachers_open(released):
+    (old,) = json.loads((path := released / "llc_dln/certified.json").read_text())["teachers"]
+    assert read_rows(path) == [old]
 
 
-def test_linear_networks_can_be_published_and_drawn(released, monkeypatch):
-    (old,) = json.loads((released / "llc_dln/certified.json").read_text())["teachers"]
+def test_the_ladder_can_be_published_and_drawn(released, monkeypatch):
+    (old,) = read_rows(released / "llc_dln/certified.json")
 
     def row(trial, **overrides):
-        theory = 100.0 * (trial.index + 1)
-        found = {"theory": theory, "llc": 0.9 * theory, "exact": 0.8 * theory}
-        return old | {"trial": trial.as_json()} | found
+        share = 0.9 if trial.sampler == "default" else 0.5
+        return old | {"trial": trial.as_json(), "llc": share * old["theory"], "seconds": 7}
 
     monkeypatch.setattr(Trial, "run", row)
-    monkeypatch.setattr(
-        ladder.Rung, "exact_over_theory", lambda _, width: 0.8 * (width / 96) ** 0.1
-    )
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     monkeypatch.setattr(reports, "PUBLISHED", released / "published")
-    cli.main(["dln", "--out", str(released), "--publish"])
-    cli.main(["ladder", "--out", str(released), "--publish"])
-    rows = {}
-    for report in dln.REPORTS + ladder.REPORTS:
-        results = json.loads((released / f"published/{report.name}.json").read_text())
-        rows[report.name] = list(report.tables(results)[report.name].rows)
-        if report.plot:
-            report.plot(results, released / "dln.png")
-    assert [len(found) for found in rows.values()] == [2, 6]
-    assert rows["ladder"][0][6:] == [
-        "12.5% (+12.5%)",
-        "10.0% (-10.0%)",
-        "20.0% (-20.0%)",
-        "6.7% (-6.7%)",
-    ]
-    assert rows["dln"][0][2:] == ["10.0% (-10.0%)", "10 of 10 (100%)"]
+    cli.main(["ladder", "--classes", "1k", "10M", "--out", str(released), "--publish"])
+    small, large = ladder.tables(json.loads((released / "published/ladder.json").read_text()))[
+        "ladder"
+    ].rows
+    assert small[3:] == ["10.0% (-10.0%)", "7", "50.0% (-50.0%)", "7"]
+    assert large[2].endswith("of 5") and large[5] == "not run"
+    assert (released / "ladder/results.png").exists()
 
 
 def test_hard_problems_count_catches_and_passes():

@@ -1,5 +1,8 @@
 """Where the plain call chooses gamma, nothing that gathers results mixes two choices."""
 
+import warnings
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -105,3 +108,17 @@ def test_a_susceptibility_needs_one_baseline():
     for pair in (runs, map(sj.to_xarray, runs)):
         with pytest.raises(ValueError, match="differ in baseline"):
             sj.susceptibility(*pair)
+
+
+def test_metrics_are_arrays_under_jit_and_a_tracker_says_where_it_belongs():
+    def metrics(w):
+        degree = sj.effective_degree(KEY, lambda w, x: (x @ w) ** 2, w, np.eye(4), num_paths=4)
+        return run_regression(w).metrics("llc") | degree.metrics()
+
+    with warnings.catch_warnings(action="ignore"):
+        direct, traced = metrics(np.ones(4, "f")), jax.jit(metrics)(np.ones(4, "f"))
+    assert direct.keys() == traced.keys() > {"llc/llc", "llc/status", "ed/ed"}
+    assert all(traced[x] == pytest.approx(direct[x], rel=0.01) for x in ("llc/llc", "ed/ed"))
+    tracker = sj.Tracker(KEY, {"size": lambda key, w: w.sum()})
+    with pytest.raises(ValueError, match="after the jitted step"):
+        jax.jit(tracker.update)(1, np.ones(4))

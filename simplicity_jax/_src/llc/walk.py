@@ -9,6 +9,7 @@ import numpy as np
 
 from simplicity_jax._src.core.control import repeat_while, update_if
 from simplicity_jax._src.llc.judging import regime
+from simplicity_jax._src.llc.judging.advice import higher_nbetas
 from simplicity_jax._src.llc.judging.reading import is_short_of_equilibrium
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
@@ -21,7 +22,8 @@ DECADES = range(-3, 10)  # only whole ones: a finer choice would fix the answer
 CHOOSES_GAMMA = "/simplicity_jax/chooses_gamma"  # an event for `jax.monitoring`
 _FIRST_DECADE = 2
 _RUNG_ERROR = 0.1
-_TIE = 1e-5  # far below one model's share
+CLOSE = 0.99  # what a rung counts that a full run may overturn
+_TIE = 1e-5  # decides between gammas that suit as many models
 # So that the choice is the same for every key, and on every device of a caller's pmap.
 _LIBRARY_KEY = np.array([0x51A9, 0x11C], np.uint32)
 
@@ -32,6 +34,8 @@ class Rung(NamedTuple):
     result: LLCResult
     is_settled: Any
     is_clear: Any  # well clear of FAR, and at equilibrium
+    local: Any  # 1 if it is LOCAL and at equilibrium, `CLOSE` if only just, and else 0
+    at_worst: Any  # the regime that a full run may find
 
 
 class Tally(NamedTuple):
@@ -72,15 +76,15 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     unfilled = site.xp.clip(1 - found.explored - 2 * found.explored_stderr, 0, 1) * facts.dimension
     reach = site.xp.sqrt(found.relative_distance**2 + unfilled / setting.gamma / facts.norm**2)
     is_settled = ~is_short_of_equilibrium(found.explored, found.explored_stderr)
-    # A full run must not overturn the verdict, so a close case counts as not LOCAL.
+    is_clear = is_settled & regime.is_clear(found.loss_share, reach, facts.scale_free)
     close = found.replace(
         loss_share=(1 + _RUNG_ERROR) * found.loss_share,
         relative_distance=(1 + _RUNG_ERROR) * reach,
         prior_ratio=(1 + _RUNG_ERROR) * found.prior_ratio,
     )
-    result = result.replace(regime=regime.classify(result.llc, close, facts.scale_free))
-    is_clear = regime.is_clear(found.loss_share, reach, facts.scale_free)
-    return Rung(result, is_settled, is_settled & is_clear)
+    at_worst = regime.classify(result.llc, close, facts.scale_free)
+    local = (is_settled & (result.regime == Regime.LOCAL)) * site.xp.where(at_worst, CLOSE, 1)
+    return Rung(result, is_settled, is_clear, local, at_worst)
 
 
 def walk(test: Callable[[Any, Any], Tally], tries_plain: Any, like: Any) -> Choice:
@@ -120,11 +124,6 @@ def walk(test: Callable[[Any, Any], Tally], tries_plain: Any, like: Any) -> Choi
     return repeat_while(lambda x: ~x.is_done, step, start, like).best  # type: ignore[no-any-return]
 
 
-def higher_nbetas(nbeta: float) -> list[float]:
-    """Those to try where no gamma is LOCAL. They are rounded, since a reader will type them."""
-    return [float(f"{factor * nbeta:.2g}") for factor in (10, 100)]
-
-
 def choose(site: Site, on_block: Callable[..., Any] | None = None) -> Setting:
     """The caller's localization, or else the plain call's."""
     plan = site.plan
@@ -158,9 +157,9 @@ def _search(site: Site, walks: Any, on_block: Callable[..., Any] | None) -> tupl
 
     def test(gamma: Any, relative: Any) -> Tally:
         rung = try_rung(site, site.setting(gamma, relative, sizes), on_block)
-        verdict = rung.result.regime
+        verdict = rung.at_worst
         return Tally(
-            1.0 * (rung.is_settled & (verdict == Regime.LOCAL)),
+            rung.local,
             1.0 * (verdict == Regime.CURVATURE_ONLY),
             xp.where(relative, rung.is_clear, ~(may_leave & (verdict == Regime.FAR))),
             rung.result.gradient_evaluations.sum(),

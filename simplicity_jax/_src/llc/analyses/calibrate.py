@@ -14,6 +14,7 @@ from simplicity_jax._src.core.progress import Bar, progress_bar
 from simplicity_jax._src.core.reporting import warn
 from simplicity_jax._src.llc.analyses.calibration import Calibration
 from simplicity_jax._src.llc.estimate import estimate_llc, quietly, with_defaults
+from simplicity_jax._src.llc.judging.advice import higher_nbetas
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.result import LLCResult
 from simplicity_jax._src.llc.judging.status import Status, gravest
@@ -21,13 +22,14 @@ from simplicity_jax._src.llc.localization import Relative
 from simplicity_jax._src.llc.plan import make_plan
 from simplicity_jax._src.llc.resuming import stored_or
 from simplicity_jax._src.llc.site import Site
-from simplicity_jax._src.llc.walk import DECADES, Choice, Tally, higher_nbetas, try_rung, walk
+from simplicity_jax._src.llc.walk import DECADES, Choice, Tally, try_rung, walk
 from simplicity_jax._src.objective.data import read_once
 from simplicity_jax._src.objective.leaves import trainable_leaves
 from simplicity_jax._src.objective.objective import LossFn
 
 Row = dict[str, Any]  # of `Calibration.trials`
 _CHOSEN_HERE = {"localization", "burn_in", "tolerance"}
+_OWN = "is_clear", "local", "at_worst"  # of a rung, for the walk alone
 _EVIDENCE = "prior_ratio", "relative_distance", "loss_share", "explored"
 
 
@@ -116,7 +118,9 @@ def find_setting(
         local_range=None if any(x["regime"] for x in checks) else local_range,
         nbeta=search.options["nbeta"],
         status=checks[0]["status"] if checks else int(Status.OK),
-        trials={name: np.array([row[name] for row in rows]) for name in rows[-1]},
+        trials={
+            name: np.array([row[name] for row in rows]) for name in rows[-1] if name not in _OWN
+        },
         relative=relative,
         batch_size=search.options["batch_size"],
         num_steps=options.get("num_steps"),
@@ -147,10 +151,10 @@ class _Search:
             rows, is_served = [], any(tally.local == 1 for tally in tallies)
             for row in self._rungs(gamma):
                 rows.append(row)
-                if is_served and not (row["is_clear"] and _is_local(row)):  # it cannot be better
+                if is_served and not (row["is_clear"] and row["local"]):  # it cannot be better
                     break
-            stiff = sum(row["regime"] == Regime.CURVATURE_ONLY for row in rows)
-            shares = np.array([sum(map(_is_local, rows)), stiff]) / len(self._models)
+            stiff = sum(row["at_worst"] == Regime.CURVATURE_ONLY for row in rows)
+            shares = np.array([sum(row["local"] for row in rows), stiff]) / len(self._models)
             tallies.append(Tally(shares[0], shares[1], np.all([row["is_clear"] for row in rows])))
             return tallies[-1]
 
@@ -166,9 +170,9 @@ class _Search:
         def is_local(gamma: float) -> bool:
             is_known = (len(self._models) - 1, _decade(gamma)) in self.rows
             may_run = runs_more and DECADES[0] <= round(np.log10(gamma)) <= DECADES[-1]
-            return (is_known or may_run) and all(map(_is_local, self._rungs(gamma)))
+            return (is_known or may_run) and all(row["local"] for row in self._rungs(gamma))
 
-        if self.choice.local < 1:
+        if not is_local(self.gamma):
             return None
         low = high = self.gamma
         while is_local(low / 10):
@@ -203,6 +207,7 @@ class _Search:
         rung = try_rung(site, site.setting(gamma, self._relative, site.sizes(self._relative)), None)
         status = Status.OK if rung.is_settled else Status.UNEXPLORED
         verdicts = {"status": int(status), "is_clear": rung.is_clear, "is_check": False}
+        verdicts |= {"local": rung.local, "at_worst": rung.at_worst}
         return {
             name: np.asarray(x) for name, x in (_row(index, gamma, rung.result) | verdicts).items()
         }
@@ -232,10 +237,6 @@ def _row(model: int, gamma: float, result: LLCResult) -> Row:
     row |= {"model": model, "gamma": gamma, "num_steps": result.settings["num_steps"]}
     spent = np.sum(np.asarray(result.gradient_evaluations))
     return row | {"status": int(gravest(result.status)), "gradient_evaluations": spent}
-
-
-def _is_local(row: Row) -> bool:
-    return bool(row["status"] == Status.OK and row["regime"] == Regime.LOCAL)
 
 
 def _decade(gamma: Any) -> float:

@@ -9,12 +9,11 @@ from flax import struct
 from jaxtyping import Shaped
 
 from simplicity_jax._src.io.quantity import as_written
-from simplicity_jax._src.llc.judging.advice import Spelling, as_argument, dead_end
+from simplicity_jax._src.llc.judging.advice import Spelling, as_argument, dead_end, higher_nbetas
 from simplicity_jax._src.llc.judging.regime import Regime
 from simplicity_jax._src.llc.judging.status import Status
 from simplicity_jax._src.llc.localization import Localization, Relative
 from simplicity_jax._src.llc.schedule import ORDINARY_STEPS
-from simplicity_jax._src.llc.walk import higher_nbetas
 
 
 class Calibration(struct.PyTreeNode):

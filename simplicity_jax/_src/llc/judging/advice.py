@@ -54,10 +54,18 @@ def explain(result: Any, spell: Spelling = as_argument) -> str:
     return finding if status in _FATAL else f"{finding} {dead_end(one.nbeta, one.local_nbeta)}"
 
 
+def higher_nbetas(nbeta: float) -> list[float]:
+    """Those to try where no gamma is LOCAL, rounded for the reader.
+
+    The regime goes mostly by nbeta / gamma, and the second puts that between the decades.
+    """
+    return [float(f"{factor * nbeta:.2g}") for factor in (10, 300)]
+
+
 def dead_end(nbeta: float, local_nbeta: float) -> str:
     if local_nbeta:
-        most = f"{float(f'{100 * nbeta:.2g}'):g}"
-        return f"Nothing will make this LOCAL: no decade of gamma does, up to an nbeta of {most}."
+        tried = "{:g} or {:g}".format(*higher_nbetas(nbeta))
+        return f"Nothing will make this LOCAL: no decade of gamma does, here or at nbeta {tried}."
     return "If any setting makes this LOCAL, sj.calibrate on this model and mask finds it."
 
 
@@ -67,21 +75,26 @@ def remedy(result: Any) -> Changes:
     if status in _FATAL:
         return {}
     is_default = settings["sampler"] == "Adaptive"
-    is_short = is_short_of_equilibrium(found.explored, found.explored_stderr)
-    # Chains that are still spreading may be on their way to CURVATURE_ONLY.
-    may_be_stiff = is_short and found.prior_ratio > MAX_PRIOR_RATIO * found.explored > 0
-    is_misplaced = bool(result.regime or may_be_stiff) and not np.isnan(result.llc)
-    below = status == Status.NOT_A_MINIMUM and settings["baseline"] == "start"
-    changes: Changes = {"baseline": "mode"} if below else {}
-    # A fixed step belongs to its gamma. With two faults, one change would only show the next.
-    if not is_default and (is_misplaced or (below and is_short)):
-        changes |= _AUTOMATIC
+    is_misplaced, changes = bool(result.regime) and not np.isnan(result.llc), {}
+    if is_short := is_short_of_equilibrium(found.explored, found.explored_stderr) & (
+        status != Status.DIVERGED
+    ):
+        # Chains that are still spreading may be on their way to CURVATURE_ONLY, or to anywhere.
+        is_misplaced |= found.prior_ratio > MAX_PRIOR_RATIO * found.explored > 0
+        is_misplaced |= not is_default and _is_hopeless(result)
+    is_below = status == Status.NOT_A_MINIMUM
+    if not is_default and (
+        is_misplaced or (is_below and is_short)
+    ):  # its step suits only this gamma
+        changes = dict(_AUTOMATIC)
+    if settings["baseline"] == "start" and (is_below or is_misplaced):
+        changes["baseline"] = "mode"
     if is_misplaced and status != Status.ROUNDING:
         if np.isnan(result.local_nbeta):
             return {"localization": None} | changes
         if 0 < result.local_nbeta < np.inf:
             return {"nbeta": float(result.local_nbeta)} | changes
-        if status == Status.OK or result.local_nbeta:
+        if result.regime and (status == Status.OK or result.local_nbeta):
             return {}
     return changes or _mend(result, status, is_default)
 
@@ -108,13 +121,18 @@ def _mend(result: Any, status: Status, is_default: bool) -> Changes:
         is_far_out = result.diagnostics.relative_distance > 1
         return _localization(result, 10) if is_far_out else {"float64": True}
     factor, steps = _more_steps(result), result.kept_steps.stop
-    if factor > max(_MOST_STEPS, _FEW_STEPS / steps) and status != Status.IMPRECISE:
+    if _is_hopeless(result) and status != Status.IMPRECISE:
         if not is_default:
             return _AUTOMATIC
         ratio = result.diagnostics.prior_ratio  # at most this grows as a single curvature's does
         if factor * ratio < MAX_PRIOR_RATIO * (1 - ratio + factor * ratio):
             return _localization(result, factor) | ({"num_steps": None} if steps < _FEWEST else {})
     return {"num_steps": steps * 2 ** math.ceil(math.log2(min(factor, 2**10)))}
+
+
+def _is_hopeless(result: Any) -> bool:
+    """Whether equilibrium is too many steps away."""
+    return bool(_more_steps(result) > max(_MOST_STEPS, _FEW_STEPS / result.kept_steps.stop))
 
 
 def _more_steps(result: Any) -> float:
