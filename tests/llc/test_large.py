@@ -43,7 +43,7 @@ def test_a_deep_product_shows_its_singular_part():
     assert sj.dln.jacobian_bound(teacher.widths, teacher.layer_ranks) < 0.7 * teacher.theory
     loss_fn, data = teacher.regression(KEY, 5000)
     result = sj.estimate_llc(KEY, loss_fn, teacher.layers, data, num_steps=1500, **trial.quantity)
-    assert result.llc == pytest.approx(float(teacher.theory), rel=0.1)
+    assert result.llc == pytest.approx(trial.exact(num_sweeps=60)["exact"], rel=0.07)
 
 
 @unchecked

@@ -226,5 +226,5 @@ def test_all_advice_names_a_flag_that_the_command_has(sampler, capsys):
         for regime in sj.Regime:
             one = result.replace(status=np.full(3, int(status)), regime=np.int32(regime))
             if advice := explain(one, spelling(one)).partition(" Pass ")[2]:
-                (flag,) = (word.strip(",") for word in advice.split() if word.startswith("--"))
-                assert flag in known and "=" not in advice and "_" not in advice
+                flags = {word.strip(",.") for word in advice.split() if word.startswith("--")}
+                assert flags and flags <= known and "=" not in advice and "_" not in advice

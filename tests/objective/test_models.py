@@ -157,7 +157,7 @@ def test_an_nnx_heads_mask_is_exactly_that_head():
     assert moving["out/kernel"][1].all() and not moving["out/kernel"][0].any()
     with pytest.raises(ValueError, match="head must be below 2"):
         sj.attention_head(layer, "", 2)
-    with pytest.raises(ValueError, match="no Flax attention layer"):
+    with pytest.raises(ValueError, match="no attention layer"):
         sj.attention_head(Network(), "", 0)
 
 

@@ -78,7 +78,7 @@ def test_a_checkpoint_keeps_its_draws_and_goes_on(name, tmp_path):
 @pytest.mark.parametrize("name", runs.STUDIES)
 def test_a_study_finds_its_cells(name, tmp_path, monkeypatch):
     shutil.unpack_archive(FILES / "study.zip", tmp_path)
-    for function in ("estimate_llc", "calibrate"):
+    for function in ("estimate_llc", "find_setting"):
         monkeypatch.setattr(jobs, function, pytest.fail)
     assert runs.study(tmp_path, **runs.STUDIES[name]).llc.values.tolist() == EXPECTED[name]
 
@@ -86,7 +86,7 @@ def test_a_study_finds_its_cells(name, tmp_path, monkeypatch):
 def test_the_dln_command_keeps_its_rows(tmp_path, capsys):
     (old,) = json.loads((FILES / "dln.json").read_text())["teachers"]
     store = shutil.copy(FILES / "dln.json", tmp_path)
-    main([*second.DLN, "--teachers", "1", "--json", str(store)])
+    main([*second.DLN, "--protocol", "equilibrium", "--teachers", "1", "--json", str(store)])
     assert f"{old['llc']:.1f}" in capsys.readouterr().out
     assert json.loads(pathlib.Path(store).read_text())["teachers"] == [old]
 

@@ -30,7 +30,7 @@ def test_committed_pages_are_what_redraw_gives(emptied):
 
 def test_a_table_needs_a_marker(emptied):
     (emptied / "docs/evidence/speed.md").unlink()
-    with pytest.raises(StudyError, match="marker for .*answer"):
+    with pytest.raises(StudyError, match=r"marker for .*answer"):
         redraw.pages(PUBLISHED, emptied)
 
 

@@ -156,11 +156,11 @@ def test_bad_arguments_raise_before_any_work(given, message, computed):
 def test_it_calibrates_once_and_keeps_that(tmp_path, monkeypatch, computed):
     searched = []
 
-    def calibrate(*problem, others, **options):
-        searched.append(1 + len(others))
-        return sj.calibrate(*problem, others=others, **options)
+    def noted(problem, models, *args, find_setting=jobs.find_setting, **options):
+        searched.append(len(models))
+        return find_setting(problem, models, *args, **options)
 
-    monkeypatch.setattr(jobs, "calibrate", calibrate)
+    monkeypatch.setattr(jobs, "find_setting", noted)
     models = {step: OPTIMUM + np.float32(step / 100) for step in range(5)}
     given = {"data": (X, Y), "localization": None, "path": tmp_path, "by": {"low": PARTS["low"]}}
     assert run(models, dry_run=True, **given).will_calibrate and not list(tmp_path.iterdir())

@@ -75,7 +75,7 @@ def test_layers_share_one_choice_along_a_tracker(tmp_path):
     tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
     metrics = tracker.update(1, scaled(SMALL))
     tracker = sj.Tracker(KEY, {"layers": layers}, path=tmp_path / "history.npz")
-    with pytest.warns(RuntimeWarning, match="not reliable. In [ab]: "):
+    with pytest.warns(RuntimeWarning, match=r"not reliable. In a \(see also b\): "):
         tracker.update(2, scaled(LARGE))
     history = sj.load(tmp_path / "history.npz")
     results = [x for row in history.values() for x in row["layers"].values()]

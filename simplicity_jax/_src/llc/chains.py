@@ -17,7 +17,6 @@ from simplicity_jax._src.llc import mass
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.matrices import Stacks
 from simplicity_jax._src.llc.target import (
-    ANNEALING_STEPS,
     Census,
     Controls,
     Log,
@@ -93,7 +92,7 @@ def _advance(
     step: Array,
 ) -> tuple[Chains, Log]:
     ahead = (controls.annealed_at - step).clip(0).astype(target.nbeta.dtype)
-    target = target.replace(nbeta=target.nbeta * jnp.exp(-ahead / ANNEALING_STEPS))
+    target = target.replace(nbeta=target.nbeta * jnp.exp(-ahead / controls.annealing_steps))
     objective, gamma = target.objective, target.localization
     masses, old = chains.masses, chains.tuning
     offsets = _in_weights(layout, target, masses, chains.offset)

@@ -175,7 +175,9 @@ def warn_of(results: Mapping[str, LLCResult]) -> None:
         is_ok = all(x.ok for x in faulty.values())
         first = next(name for name, x in faulty.items() if is_ok or not x.ok)
         others = [name for name in faulty if name != first]
-        where = f"{some(others)} need care too. " * bool(others) + f"In {first}: " * bool(first)
+        where = (
+            f"In {first} (see also {some(others)}): " if others else f"In {first}: " * bool(first)
+        )
         finding, category = (MISLEADING, UserWarning) if is_ok else (UNRELIABLE, RuntimeWarning)
         warn(f"{finding} {where}{faulty[first].message}", category)
 

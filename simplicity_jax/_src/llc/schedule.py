@@ -16,7 +16,7 @@ import numpy as np
 from simplicity_jax._src.core.checks import Scalar, check_count, check_positive, check_size
 from simplicity_jax._src.core.control import update_if
 from simplicity_jax._src.llc.judging.reading import MAX_STDERR, Reading, read, scale_of
-from simplicity_jax._src.llc.target import ANNEALING_STEPS, Controls, Rows
+from simplicity_jax._src.llc.target import Controls, Rows
 
 BLOCK = 20  # the fewest steps between two looks
 ORDINARY_STEPS = 4000
@@ -25,6 +25,8 @@ _DEFAULT_DRAWS = 1000
 _LONGEST_BURN_IN = 2000  # where it cannot end by itself, and num_steps is only a ceiling
 _FEWEST_WARM, _FEWEST_KEPT = 3 * BLOCK, 4 * BLOCK
 _SETTLED_WITHIN = 4  # times the precision; a vaguer gap cannot show that it has stopped rising
+# Steps for a factor of e in nbeta. Chains lag a quick rise, and need time after it to catch up.
+_QUICKEST_RISE, _SLOWEST_RISE, _CATCHING_UP = 20, 140, 750
 _RETUNING = 9 * BLOCK
 _FRICTION, _FRICTION_TIMES = 0.05, 50  # the least per step; and over the run, short of equilibrium
 
@@ -38,6 +40,7 @@ class Clock(NamedTuple):
     next_look: Any
     least_friction: Any = np.float32(_FRICTION)
     annealed_at: Any = np.int32(0)
+    annealing_steps: Any = np.float32(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +68,11 @@ class Schedule:
     def annealing(self, factor: Scalar) -> Clock:
         """A start at nbeta / `factor`, or as near that as the warm phase has room for."""
         xp, clock = factor.__array_namespace__(), self.start()
-        steps = xp.clip(ANNEALING_STEPS * xp.log(factor), 0, 3 * clock.cool_at // 4)
-        return clock._replace(annealed_at=steps.astype(np.int32))
+        depth = xp.log(factor)
+        room = (clock.cool_at - _CATCHING_UP) / xp.maximum(depth, 1)
+        pace = xp.clip(room, _QUICKEST_RISE, _SLOWEST_RISE).astype(np.float32)
+        steps = xp.minimum(pace * depth, 3 * clock.cool_at // 4).astype(np.int32)
+        return clock._replace(annealed_at=steps, annealing_steps=pace)
 
     def taking_over(self, reached: int, kept: range, tunes: bool) -> Clock:
         """For stored chains without a sampler's state. One that `tunes` does so off the record."""
@@ -93,6 +99,7 @@ class Schedule:
             warmth=xp.clip(left, 0, 1).astype(np.float32),
             least_friction=xp.asarray(clock.least_friction, np.float32),
             annealed_at=xp.asarray(clock.annealed_at, np.int32),
+            annealing_steps=xp.asarray(clock.annealing_steps, np.float32),
         )
 
     def draws(self, clock: Clock) -> tuple[Any, Any]:

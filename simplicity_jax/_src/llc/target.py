@@ -18,8 +18,6 @@ from simplicity_jax._src.objective.model import Weights
 from simplicity_jax._src.objective.objective import Objective
 from simplicity_jax._src.samplers.base import Sampler
 
-ANNEALING_STEPS = 20  # in which nbeta grows by a factor of e
-
 
 class Target(struct.PyTreeNode):
     """U(w) = nbeta L(w) + gamma/2 |w - w*|^2, with the sampler that explores it."""
@@ -48,6 +46,7 @@ class Controls(NamedTuple):
     warmth: Any  # from 1 early in burn-in, where the steps are longest, to 0 after it
     least_friction: Any
     annealed_at: Any  # the step at which nbeta has risen to its value
+    annealing_steps: Any  # in which it grows by a factor of e until then
 
 
 class Log(NamedTuple):

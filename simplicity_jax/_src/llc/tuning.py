@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from simplicity_jax._src.core.checks import Scalar
+from simplicity_jax._src.llc.judging.reading import SMALLEST_SCALE
 from simplicity_jax._src.llc.target import Controls, Target
 
 _FIRST_STEP = 1e-7  # it doubles while the force allows
@@ -56,7 +57,9 @@ def retune(old: Tuning, seen: Signs, target: Target, controls: Controls) -> Tuni
     sampler: Any = target.sampler
     hot = 2 * sampler.heat * (_WARM_HEAT / (2 * sampler.heat)) ** controls.warmth
     cold = jnp.where(target.observes, 2 * sampler.heat, _WARM_HEAT) ** (1 - controls.warmth)
-    allowed = 4 * jnp.stack([cold, hot]) * jnp.maximum(old.level, 0.5)
+    # The level starts at zero, and the chains would never leave it.
+    least = SMALLEST_SCALE * (0.5 / SMALLEST_SCALE) ** controls.warmth
+    allowed = 4 * jnp.stack([cold, hot]) * jnp.maximum(old.level, least)
 
     # A step that followed its own batch would damp the rare, large kicks. Only a wall cuts it now.
     now = jnp.where(seen.is_sound, seen.noise, 0)

@@ -77,6 +77,9 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     reach = site.xp.sqrt(found.relative_distance**2 + unfilled / setting.gamma / facts.norm**2)
     is_settled = ~is_short_of_equilibrium(found.explored, found.explored_stderr)
     is_clear = is_settled & regime.is_clear(found.loss_share, reach, facts.scale_free)
+    # Chains that are short of their spread, if only by chance, read as much too low.
+    found = found.replace(prior_ratio=found.prior_ratio / site.xp.clip(found.explored, 0.5, 1))
+    result = result.replace(regime=regime.classify(result.llc, found, facts.scale_free))
     close = found.replace(
         loss_share=(1 + _RUNG_ERROR) * found.loss_share,
         relative_distance=(1 + _RUNG_ERROR) * reach,

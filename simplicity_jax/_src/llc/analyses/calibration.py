@@ -59,9 +59,11 @@ class Calibration(struct.PyTreeNode):
     def local_nbeta(self) -> float:
         """A higher one that serves more models. Infinity if none did, and 0 if none was tried."""
         trials = self.trials
-        is_local = (trials["status"] == Status.OK) & (trials["regime"] == Regime.LOCAL)
-        rows = is_local & ~trials["is_check"]
-        served = collections.Counter(zip(trials["nbeta"][rows], trials["gamma"][rows], strict=True))
+        is_local = (trials["status"] == Status.OK) | trials["is_check"]
+        is_local &= trials["regime"] == Regime.LOCAL
+        runs = zip(*(np.float32(trials[x]) for x in ("nbeta", "gamma", "model")), strict=True)
+        verdicts = dict(zip(runs, is_local, strict=True))  # a check comes last, and overrules
+        served = collections.Counter(run[:2] for run, verdict in verdicts.items() if verdict)
         best = min(served, key=lambda x: (-served[x], x[0]), default=[0])[0]
         if best > 2 * self.nbeta:
             return float(f"{best:.2g}")

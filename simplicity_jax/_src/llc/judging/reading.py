@@ -14,7 +14,7 @@ from simplicity_jax._src.llc.target import Log, Rows, is_plausible
 MAX_STDERR = 0.05  # so that two standard errors are within 10%
 MAX_BIAS = 0.07
 _MAX_DRIFT = 0.02
-_SMALLEST_SCALE = 0.1  # near zero, errors are judged against this instead
+SMALLEST_SCALE = 0.1  # near zero, errors are judged against this instead
 _MAX_UNFILLED, _MAX_SPILLED = 0.05, 0.04  # shares of the directions
 _CROSSED = 0.3  # share of the time that a matrix needs to move by its own spread
 _MOST_SHOWN, _HEAT_ERROR = 1.1, 0.25  # of the heat: how much may be taken off, and its doubt
@@ -126,7 +126,7 @@ def _window(
 
 
 def scale_of(llc: Scalar) -> Scalar:
-    return abs(llc).clip(_SMALLEST_SCALE)
+    return abs(llc).clip(SMALLEST_SCALE)
 
 
 def is_short_of_equilibrium(explored: Scalar, stderr: Scalar) -> Bool[Array, ""]:
