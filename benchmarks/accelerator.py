@@ -42,7 +42,6 @@ def main(argv: Sequence[str]) -> None:
     parts = {
         "tests": (["pytest", "-q", "-n", "8", "--ignore=tests/studies"], 150),
         "speed": (["benchmarks", "speed", *_QUICK, "--out", str(out)], 190),
-        "precision": (["benchmarks", "precision", "--out", str(out)], 60),
         "dln": (["simplicity_jax", "dln", *_LARGE, *files], 180),
     }
     if failed := [name for name, part in parts.items() if not succeeds(*part)]:

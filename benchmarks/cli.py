@@ -18,7 +18,6 @@ COMMANDS = {
     "advice": "validation.advice",
     "induction": "validation.induction",
     "influence": "validation.influence",
-    "precision": "validation.precision",
     "agreement": "validation.agreement",
     "language": "validation.language",
     "speed": "speed.table",

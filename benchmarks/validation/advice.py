@@ -88,7 +88,7 @@ def train(name: str, seed: int) -> tuple[Any, dict[int, Any], Any]:
         updates, state = optimizer.update(slope, state, variables)
         return optax.apply_updates(variables, updates), state
 
-    state, checkpoints = optimizer.init(variables := model.init(key, data[0][:1])), {}
+    state, checkpoints = optimizer.init(variables := model.init(key, data[0][:1])), dict[int, Any]()
     for count in range(1, STEPS[-1] + 1):
         variables, state = step(count, variables, state)
         checkpoints |= {count: variables} if count in STEPS else {}

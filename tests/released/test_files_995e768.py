@@ -80,7 +80,9 @@ def test_a_study_finds_its_cells(name, tmp_path, monkeypatch):
     shutil.unpack_archive(FILES / "study.zip", tmp_path)
     for function in ("estimate_llc", "find_setting"):
         monkeypatch.setattr(jobs, function, pytest.fail)
-    assert runs.study(tmp_path, **runs.STUDIES[name]).llc.values.tolist() == EXPECTED[name]
+    with pytest.warns(RuntimeWarning, match="2 of 6 cells"):  # the whole model, which is new
+        found = runs.study(tmp_path, **runs.STUDIES[name])
+    assert found.drop_sel(part="all").llc.values.tolist() == EXPECTED[name]
 
 
 def test_the_dln_command_keeps_its_rows(tmp_path, capsys):

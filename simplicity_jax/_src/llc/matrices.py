@@ -62,7 +62,8 @@ def places_of(mask: np.ndarray) -> Any:
     """The smallest box that holds the mask, such as one head of one layer."""
     lines = [mask.any(tuple(set(range(mask.ndim)) - {axis})) for axis in range(mask.ndim)]
     return tuple(
-        None if on.all() else np.int32(np.flatnonzero(on) if on.any() else [0]) for on in lines
+        None if on.all() else np.array(np.flatnonzero(on) if on.any() else [0], np.int32)
+        for on in lines
     )
 
 

@@ -61,7 +61,7 @@ def watched_heads(module: Any, args: Any, kwargs: Any) -> dict[str, list[Head]]:
     def leave(layer: Any, _: Any, output: Any) -> Any:
         name = next(name for name in layers if layers[name] is layer)
         if not any(layers[x] in layer.modules() for x in found):
-            if not (heads := _heads(layer, *last, names)):
+            if not (heads := _heads(layer, last[0], last[1], names)):
                 return output
             found[name] = heads
         return detach(output)
@@ -139,7 +139,7 @@ def _projections(layer: Any) -> list[Any]:
     ]
 
 
-def _compact(mask: np.ndarray) -> np.ndarray:
+def _compact(mask: Any) -> np.ndarray:
     """With length one along the axes where it does not vary."""
     for axis in range(mask.ndim):
         if (mask == (line := mask.any(axis, keepdims=True))).all():

@@ -90,9 +90,9 @@ def singular_fluctuation(
     # The passes over the examples should cost about as much as the steps.
     draws = np.clip(3 * kept * batch_size / len(centre), _FEWEST_DRAWS, _MOST_DRAWS)
     options["thin"] = options.get("thin") or math.ceil(kept / draws)
+    options["observables"] = Summed({"sums": Partial(_terms, losses, centre)})
     with quietly():
-        watched = Summed({"sums": Partial(_terms, losses, centre)})
-        run = estimate_llc(key, loss_fn, params, data, **options | {"observables": watched})
+        run = estimate_llc(key, loss_fn, params, data, **options)
     found = _read(run.replace(observables={}, at_baseline={}), run.observables["sums"])
     if not is_traced(found) and not found.ok:
         warn(f"This singular fluctuation is not reliable. {found.message}")

@@ -18,7 +18,7 @@ Changes = dict[str, Any]
 _MOST_STEPS = 16  # times as many; past that, another change is the better advice
 _FEW_STEPS = 2**15  # or up to so many, however short the run was
 _FEWEST = 400  # steps that can be ok
-_AUTOMATIC = {"sampler": None, "num_steps": None, "burn_in": None}
+_AUTOMATIC: Changes = {"sampler": None, "num_steps": None, "burn_in": None}
 _FATAL = Status.NON_FINITE_LOSS, Status.NON_FINITE_GRADIENT, Status.NO_GRADIENT
 
 
@@ -75,7 +75,7 @@ def remedy(result: Any) -> Changes:
     if status in _FATAL:
         return {}
     is_default = settings["sampler"] == "Adaptive"
-    is_misplaced, changes = bool(result.regime) and not np.isnan(result.llc), {}
+    is_misplaced, changes = bool(result.regime) and not np.isnan(result.llc), Changes()
     if is_short := is_short_of_equilibrium(found.explored, found.explored_stderr) & (
         status != Status.DIVERGED
     ):
