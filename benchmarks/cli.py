@@ -23,6 +23,7 @@ COMMANDS = {
     "speed": "speed.table",
     "degree-speed": "speed.degree",
     "memory": "speed.memory",
+    "h100": "speed.h100",
     "answer": "answer.table",
     "llc-sweep": "studies.llc_sweep",
     "generalization": "studies.generalization",

@@ -44,13 +44,10 @@ def pages(folder: Path, root: Path) -> dict[Path, str]:
         captions.add(source)
         return f"{match[1]}\n{block}\n\n{match[3]}"
 
-    texts = {
+    return {
         path: _MARKED.sub(functools.partial(fill, set()), path.read_text("utf-8"))
         for path in marked_pages(root)
     }
-    if unplaced:
-        raise StudyError(f"No page in {root} has a marker for {', '.join(unplaced)}.")
-    return texts
 
 
 def main(argv: Sequence[str]) -> None:

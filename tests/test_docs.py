@@ -48,7 +48,12 @@ def test_readme_and_the_guide_that_continues_it(capsys):
     assert page["change"].ok and page["change"].differs
     assert (np.diff(page["grid"].llc, axis=0) < 0).all()
 
-    run(examples("docs/guide/study.md")[1:], page)  # tests/study runs the first
+    page = run_page("docs/guide/study.md", page)
+    curves, (between, due) = page["curves"], page["logged"]
+    assert set(curves.status_name.values.ravel()) == {"OK"} and page["growth"].ok.all()
+    assert (curves.llc.sel(part="all") > curves.llc.drop_sel(part="all")).all()
+    assert np.isnan(between["llc/llc"]) and due["llc/ok"] and due["ed/ok"]
+    assert due["llc/llc"] == pytest.approx(float(results[1].llc), rel=0.3)
     assert [row["llc"].llc for row in page["tracker"].history.values()] == [r.llc for r in results]
 
     page = run_page("docs/guide/toolkit.md", page)

@@ -122,7 +122,7 @@ REPORTS = [Report("advice", tables)]
 
 
 def main(argv: Sequence[str]) -> None:
-    arguments = validation_parser("advice", __doc__).parse_args(argv)
+    arguments = validation_parser("advice", __doc__, seed=3).parse_args(argv)
     store, seed = Store(arguments.out / "advice"), arguments.seed
     runs = [
         store.once(f"{seed}/{name}-{step}-{i}", follow, name, step, start, seed)

@@ -237,3 +237,11 @@ def test_stopping_is_the_same_in_rounds_and_after_a_restart(tmp_path):
 def test_a_grid_refuses_a_tolerance():
     with pytest.raises(ValueError, match="one length"):
         sj.llc_sensitivity(KEY, quadratic, jnp.ones(2), ZEROS, tolerance=0.1)
+
+
+@unchecked
+def test_an_estimate_that_is_lost_in_the_batches_noise_is_not_local():
+    optimum, data = regression(noise=30.0)
+    for key in jax.random.split(KEY, 8):
+        result = run_regression(optimum, data, key=key, sampler=None, localization=1e6)
+        assert result.regime == sj.Regime.CURVATURE_ONLY

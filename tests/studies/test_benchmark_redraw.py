@@ -28,9 +28,9 @@ def test_committed_pages_are_what_redraw_gives(emptied):
     assert drawn and drawn <= {path.name for path in (redraw.ROOT / "docs/figures").iterdir()}
 
 
-def test_a_table_needs_a_marker(emptied):
-    (emptied / "docs/evidence/speed.md").unlink()
-    with pytest.raises(StudyError, match=r"marker for .*answer"):
+def test_a_marker_needs_a_table(emptied):
+    (emptied / "docs/evidence/more.md").write_text("<!-- table: absent -->\n<!-- end -->")
+    with pytest.raises(StudyError, match="No result gives the table absent"):
         redraw.pages(PUBLISHED, emptied)
 
 

@@ -2,7 +2,6 @@ import concurrent.futures
 import functools
 import gc
 import json
-import pathlib
 import re
 import sys
 import time
@@ -229,14 +228,6 @@ def test_a_worker_with_other_floats_is_refused():
     refused = pytest.warns(RuntimeWarning, match="failed.*jax_enable_x64 differs")
     with concurrent.futures.ThreadPoolExecutor(1) as executor, jax.enable_x64(), refused:
         run(OPTIMUM, (X, Y), executor=executor)
-
-
-def test_the_guides_example():
-    page = (pathlib.Path(__file__).parents[2] / "docs/guide/study.md").read_text("utf-8")
-    exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], names := {})
-    late = names["curves"].sel(step=800, part="last")
-    np.testing.assert_allclose(late.llc, [1, 0.5], rtol=0.12)
-    assert names["curves"].ok.all()
 
 
 def test_a_dry_run_counts_the_gradients_and_computes_no_cell(tmp_path, computed):

@@ -9,6 +9,7 @@ _FLAGS = {"num_steps": "steps", "num_chains": "chains"}
 _DROPPED = {
     "sampler": "no --step-size",
     "num_steps": "no --steps",
+    "batch_size": "no --batch-size",
     "localization": "no --localization or --relative",
     "compute_dtype": "no --compute-dtype",
 }

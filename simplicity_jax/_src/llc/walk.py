@@ -78,7 +78,8 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     is_settled = ~is_short_of_equilibrium(found.explored, found.explored_stderr)
     is_clear = is_settled & regime.is_clear(found.loss_share, reach, facts.scale_free)
     # Chains that are short of their spread, if only by chance, read as much too low.
-    found = found.replace(prior_ratio=found.prior_ratio / site.xp.clip(found.explored, 0.5, 1))
+    ratio = regime.highest_ratio(result.llc, result.stderr, facts.prior_rise)
+    found = found.replace(prior_ratio=ratio / site.xp.clip(found.explored, 0.5, 1))
     result = result.replace(regime=regime.classify(result.llc, found, facts.scale_free))
     close = found.replace(
         loss_share=(1 + _RUNG_ERROR) * found.loss_share,

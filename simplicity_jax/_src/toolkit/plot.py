@@ -140,7 +140,7 @@ def _map(ax: "Axes", parts: Parts, largest: float) -> None:
     mark_regimes(ax, columns, rows, parts.regime[is_head])
     ax.set_yticks(range(len(layers)), layers, parse_math=False)
     rest = [f"{parts.names[i]}: {parts.llc[i]:.4g}" for i in np.flatnonzero(~is_head)]
-    ax.set_xlabel("head" + f" (beside {some(rest, 3)})" * bool(rest), parse_math=False)
+    ax.set_xlabel("head" + f" ({some(rest, 3)})" * bool(rest), parse_math=False)
     ax.set_xticks(range(grid.shape[1]))
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.3))

@@ -94,7 +94,7 @@ class Calibration(struct.PyTreeNode):
         elif not {regime.name for regime in Regime if regime} & set(verdicts.values()):
             advice = f"Pass {spell('num_steps', 4 * (self.num_steps or ORDINARY_STEPS))}."
         elif self.local_nbeta:
-            advice = dead_end(self.nbeta, self.local_nbeta)
+            advice = dead_end(self.nbeta, self.local_nbeta, "them all")
         else:
             advice = f"Pass {spell('nbeta', higher_nbetas(self.nbeta)[0])}."
         return (

@@ -36,7 +36,7 @@ class Fluctuation(struct.PyTreeNode):
     waic: Scalar
     waic_stderr: Scalar
     ok: Bool[Array, ""]
-    run: LLCResult = struct.field(repr=False)
+    run: LLCResult
 
     @property
     def message(self) -> str:
@@ -54,6 +54,15 @@ class Fluctuation(struct.PyTreeNode):
     def metrics(self, prefix: str = "fluctuation/") -> dict[str, Any]:
         """Floats for a logger, or under `jit` arrays."""
         return flat_metrics(prefix, {name: x for name, x in vars(self).items() if name != "run"})
+
+    def __repr__(self) -> str:
+        if not isinstance(self.nu, jax.Array | np.ndarray) or is_traced(self.nu) or self.nu.ndim:
+            return f"Fluctuation(nu={self.nu!r}, ...)"
+        nu, waic = (
+            f"{self.nu:.4g} +- {self.stderr:.2g}",
+            f"{self.waic:.5g} +- {self.waic_stderr:.2g}",
+        )
+        return f"Fluctuation(nu={nu}, waic={waic}, ok={bool(self.ok)})"
 
 
 def singular_fluctuation(

@@ -62,10 +62,10 @@ def higher_nbetas(nbeta: float) -> list[float]:
     return [float(f"{factor * nbeta:.2g}") for factor in (10, 300)]
 
 
-def dead_end(nbeta: float, local_nbeta: float) -> str:
+def dead_end(nbeta: float, local_nbeta: float, subject: str = "this") -> str:
     if local_nbeta:
         tried = "{:g} or {:g}".format(*higher_nbetas(nbeta))
-        return f"Nothing will make this LOCAL: no decade of gamma does, here or at nbeta {tried}."
+        return f"Nothing will make {subject} LOCAL: no decade of gamma, here or at nbeta {tried}."
     return "If any setting makes this LOCAL, sj.calibrate on this model and mask finds it."
 
 
@@ -86,7 +86,7 @@ def remedy(result: Any) -> Changes:
     if not is_default and (
         is_misplaced or (is_below and is_short)
     ):  # its step suits only this gamma
-        changes = dict(_AUTOMATIC)
+        changes = _AUTOMATIC | {"batch_size": None}
     if settings["baseline"] == "start" and (is_below or is_misplaced):
         changes["baseline"] = "mode"
     if is_misplaced and status != Status.ROUNDING:

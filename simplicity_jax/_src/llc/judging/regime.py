@@ -51,6 +51,11 @@ def is_clear(share: Scalar, distance: Scalar, scale_free: Any) -> Bool[Array, ""
     return ~((share > _CLEAR_SHARE) | ((distance > _CLEAR_DISTANCE) & ~scale_free))
 
 
+def highest_ratio(llc: Scalar, stderr: Scalar, prior_rise: Scalar) -> Scalar:
+    """The prior ratio to judge by. An estimate that is lost in its noise shows nothing LOCAL."""
+    return llc.__array_namespace__().where(prior_rise > 0, (abs(llc) + stderr) / prior_rise, 1)
+
+
 def classify(llc: Scalar, found: Any, scale_free: Any) -> Int[Array, ""]:
     """`found` has a `loss_share`, a `relative_distance` and a `prior_ratio`."""
     xp = llc.__array_namespace__()

@@ -87,12 +87,13 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
     if not plan.traced:
         settings |= {"num_steps": int(clock.step), "burn_in": int(start)}
         settings |= {"relative": True} if facts.relative else {}
+    ratio = regime.highest_ratio(found.llc, found.stderr, facts.prior_rise)
     names = plan.objective.model.array_names
     return LLCResult(
         **jax.tree.map(lambda x: xp.asarray(x, progress.log.dtype), estimates),
         ok=(status == Status.OK).all(),
         status=status,
-        regime=regime.classify(found.llc, evidence, facts.scale_free),
+        regime=regime.classify(found.llc, evidence.replace(prior_ratio=ratio), facts.scale_free),
         observables=_evenly_in_time(progress.draws, weights[:, schedule.burn_in :: schedule.thin])
         if progress.draws and not schedule.stretches
         else progress.draws,
