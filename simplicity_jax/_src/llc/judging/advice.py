@@ -81,7 +81,7 @@ def remedy(result: Any) -> Changes:
     ):
         # Chains that are still spreading may be on their way to CURVATURE_ONLY, or to anywhere.
         is_misplaced |= found.prior_ratio > MAX_PRIOR_RATIO * found.explored > 0
-        is_misplaced |= not is_default and _is_hopeless(result)
+        is_misplaced |= not is_default and _more_steps(result) > _MOST_STEPS
     is_below = status == Status.NOT_A_MINIMUM
     if not is_default and (
         is_misplaced or (is_below and is_short)
@@ -121,18 +121,13 @@ def _mend(result: Any, status: Status, is_default: bool) -> Changes:
         is_far_out = result.diagnostics.relative_distance > 1
         return _localization(result, 10) if is_far_out else {"float64": True}
     factor, steps = _more_steps(result), result.kept_steps.stop
-    if _is_hopeless(result) and status != Status.IMPRECISE:
+    if factor > max(_MOST_STEPS, _FEW_STEPS / steps) and status != Status.IMPRECISE:
         if not is_default:
             return _AUTOMATIC
         ratio = result.diagnostics.prior_ratio  # at most this grows as a single curvature's does
         if factor * ratio < MAX_PRIOR_RATIO * (1 - ratio + factor * ratio):
             return _localization(result, factor) | ({"num_steps": None} if steps < _FEWEST else {})
     return {"num_steps": steps * 2 ** math.ceil(math.log2(min(factor, 2**10)))}
-
-
-def _is_hopeless(result: Any) -> bool:
-    """Whether equilibrium is too many steps away."""
-    return bool(_more_steps(result) > max(_MOST_STEPS, _FEW_STEPS / result.kept_steps.stop))
 
 
 def _more_steps(result: Any) -> float:
