@@ -45,6 +45,7 @@ def outline() -> Decoder:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     config = {"model_type": "gpt_neox", "num_hidden_layers": LAYERS, "hidden_size": WIDTH}
+    config |= {"max_position_embeddings": 2048}
     config |= {"num_attention_heads": HEADS, "intermediate_size": 4 * WIDTH}
     shape, heads = read_architecture(config | {"vocab_size": VOCABULARY}), (HEADS, WIDTH // HEADS)
     attention = {name: dense((WIDTH,), heads) for name in ("query", "key", "value")}
@@ -78,7 +79,9 @@ def planned_bytes(part: str) -> dict[str, int]:
     )
     block = jax.jit(drive._block, static_argnums=0, donate_argnums=1)
     lowered = block.lower(*layouts, *jax.tree.map(lambda x: on_card(x.shape, x.dtype), shapes))
-    found: Any = lowered.compile({"xla_gpu_autotune_level": 0}).memory_analysis()
+    found: Any = lowered.compile(
+        {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    ).memory_analysis()
     return {"held": found.argument_size_in_bytes, "temporary": found.temp_size_in_bytes}
 
 

@@ -67,7 +67,7 @@ def problems(seed: int) -> dict[str, tuple[Any, Any, Any]]:
             (tokens, (tokens == tokens.max(1, keepdims=True)).sum(1)),
             classify,
         ),
-        "1-D CNN": (Convolving(), (images, labels), classify),
+        "1-D CNN": (Convolving(), (images[:400], labels[:400]), classify),
         "autoencoder": (nn.Sequential(narrow), (images, images), optax.l2_loss),
         "regression MLP": (nn.Sequential(wide), (x, y[:, None]), optax.l2_loss),
     }

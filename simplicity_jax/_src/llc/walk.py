@@ -87,7 +87,8 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
         prior_ratio=(1 + _RUNG_ERROR) * found.prior_ratio,
     )
     at_worst = regime.classify(result.llc, close, facts.scale_free)
-    local = (is_settled & (result.regime == Regime.LOCAL)) * site.xp.where(at_worst, CLOSE, 1)
+    is_seen = is_settled & (result.llc > 2 * result.stderr)
+    local = (is_seen & (result.regime == Regime.LOCAL)) * site.xp.where(at_worst, CLOSE, 1)
     return Rung(result, is_settled, is_clear, local, at_worst)
 
 

@@ -206,6 +206,8 @@ class _Search:
         site = self._site(index)
         rung = try_rung(site, site.setting(gamma, self._relative, site.sizes(self._relative)), None)
         status = Status.OK if rung.is_settled else Status.UNEXPLORED
+        if rung.is_settled and rung.result.regime == Regime.LOCAL and not rung.local:
+            status = Status.IMPRECISE
         verdicts = {"status": int(status), "is_clear": rung.is_clear, "is_check": False}
         verdicts |= {"local": rung.local, "at_worst": rung.at_worst}
         return {
