@@ -11,9 +11,9 @@ import simplicity_jax as sj
 from benchmarks.common.reports import Report, Results, finish
 from benchmarks.common.tables import Table
 from benchmarks.speed.meters import peak_bytes
-from benchmarks.speed.models import squared_error
 from benchmarks.speed.processes import in_new_process
 from benchmarks.speed.session import open_store, timing_parser
+from simplicity_jax._src.dln.teachers import squared_error
 
 RUNS = {"default": (1500, False), "default, with dense factors": (900, False), "SGLD": (1500, True)}
 
