@@ -95,6 +95,7 @@ MODULES = [
 EXAMPLES = [
     example
     for name in MODULES
+    if not name.endswith("torch_heads")  # which needs an extra
     for example in doctest.DocTestFinder().find(
         importlib.import_module(name),
         globs={"sj": sj, "jax": jax, "jnp": jax.numpy, "optax": optax},

@@ -79,9 +79,8 @@ def planned_bytes(part: str) -> dict[str, int]:
     )
     block = jax.jit(drive._block, static_argnums=0, donate_argnums=1)
     lowered = block.lower(*layouts, *jax.tree.map(lambda x: on_card(x.shape, x.dtype), shapes))
-    found: Any = lowered.compile(
-        {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    ).memory_analysis()
+    untuned: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    found: Any = lowered.compile(untuned).memory_analysis()
     return {"held": found.argument_size_in_bytes, "temporary": found.temp_size_in_bytes}
 
 

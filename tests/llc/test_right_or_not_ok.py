@@ -105,7 +105,7 @@ def test_observables_and_influences_count_steps_by_their_length():
         "localization": 1.0,
         "num_chains": 1,
         "num_steps": 400_000,
-        "thin": 200,
+        "thin": 25,
     }
     watched = {"square": lambda w: w @ w}
     result = sj.estimate_llc(

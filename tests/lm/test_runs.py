@@ -43,7 +43,7 @@ def test_the_command_and_the_store(folder, capsys, monkeypatch):
 
     code, first = command("a$_$", "b", "--plot", "heads.svg")
     assert code == 3 and "Calibration(" in first.err and (folder / "heads.svg").exists()
-    assert "Pass --" in first.err and "sj." not in first.err
+    assert "Pass no --step-size" in first.err and "sj." not in first.err
     results = sj.load("run/results.npz")
     assert len(results) == 10 and len({float(x.localization) for x in results.values()}) == 1
     assert len({float(x.llc) for x in results.values()}) == 10
