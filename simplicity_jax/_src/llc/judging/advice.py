@@ -66,7 +66,7 @@ def dead_end(nbeta: float, local_nbeta: float, subject: str = "this") -> str:
     if local_nbeta:
         tried = "{:g} or {:g}".format(*higher_nbetas(nbeta))
         return f"Nothing will make {subject} LOCAL: no decade of gamma, here or at nbeta {tried}."
-    return "If any setting makes this LOCAL, sj.calibrate on this model and mask finds it."
+    return "To find a LOCAL setting, if there is one, calibrate on this model and part alone."
 
 
 def remedy(result: Any) -> Changes:
@@ -76,17 +76,14 @@ def remedy(result: Any) -> Changes:
         return {}
     is_default = settings["sampler"] == "Adaptive"
     is_misplaced, changes = bool(result.regime) and not np.isnan(result.llc), Changes()
-    if is_short := is_short_of_equilibrium(found.explored, found.explored_stderr) & (
-        status != Status.DIVERGED
-    ):
+    is_short = is_short_of_equilibrium(found.explored, found.explored_stderr)
+    if is_short := is_short and status != Status.DIVERGED:
         # Chains that are still spreading may be on their way to CURVATURE_ONLY, or to anywhere.
         is_misplaced |= found.prior_ratio > MAX_PRIOR_RATIO * found.explored > 0
         is_misplaced |= not is_default and _more_steps(result) > _MOST_STEPS
     is_below = status == Status.NOT_A_MINIMUM
-    if not is_default and (
-        is_misplaced or (is_below and is_short)
-    ):  # its step suits only this gamma
-        changes = _AUTOMATIC | {"batch_size": None}
+    if not is_default and (is_misplaced or (is_below and is_short)):
+        changes = _AUTOMATIC | {"batch_size": None}  # its step suits only this gamma
     if settings["baseline"] == "start" and (is_below or is_misplaced):
         changes["baseline"] = "mode"
     if is_misplaced and status != Status.ROUNDING:
