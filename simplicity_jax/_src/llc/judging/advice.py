@@ -76,7 +76,7 @@ def remedy(result: Any) -> Changes:
         return {}
     is_default = settings["sampler"] == "Adaptive"
     is_misplaced, changes = bool(result.regime) and not np.isnan(result.llc), Changes()
-    is_short = is_short_of_equilibrium(found.explored, found.explored_stderr)
+    is_short = bool(is_short_of_equilibrium(found.explored, found.explored_stderr))
     if is_short := is_short and status != Status.DIVERGED:
         # Chains that are still spreading may be on their way to CURVATURE_ONLY, or to anywhere.
         is_misplaced |= found.prior_ratio > MAX_PRIOR_RATIO * found.explored > 0
