@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=flags.seed, default=0)
     add("--step-size", type=float, help="default: tuned, or the paper's for the other samplers")
     add("--steps", type=count, help="per chain (default: by the class and the protocol)")
-    add("--batch-size", type=count, help="default: 500; at the limit, up to the width")
+    add("--batch-size", type=count, help="default: 500, or under limit the width if larger")
     add("--chains", type=count, help="default: 1, or one for each of --devices")
     add("--devices", type=count, help="spread the chains over this many (default: all)")
     add("--widths", type=count, nargs="+", help="fixed widths, the input first")
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
         gradients=arguments.gradients,
     )
     trials = [
-        replace(trial, batch_size=arguments.batch_size or trial.with_default_batch().batch_size)
+        replace(trial, batch_size=arguments.batch_size or trial.default_batch_size)
         for name in classes
         for trial in _draw(replace(first, size_class=name), arguments)
     ]

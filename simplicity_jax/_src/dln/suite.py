@@ -103,11 +103,11 @@ class Trial:
     def drawn_widths(self) -> tuple[int, ...]:
         return self.shape[0]
 
-    def with_default_batch(self) -> "Trial":
+    @property
+    def default_batch_size(self) -> int:
         """Annealed chains must keep up as nbeta rises, at a pace of the batch over the width."""
         width = round(int(statistics.geometric_mean(self.drawn_widths)), -2)
-        size = max(_PAPER_BATCH, width * (self.protocol == "limit"))
-        return dataclasses.replace(self, batch_size=size)
+        return max(_PAPER_BATCH, width * (self.protocol == "limit"))
 
     @property
     def n(self) -> int:

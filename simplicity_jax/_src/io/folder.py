@@ -98,9 +98,7 @@ class Folder:
             n for n, x in arrays.items() if is_alone or getattr(x, "is_fully_replicated", True)
         ]
         arrays |= {name: np.array(arrays[name]) for name in whole}
-        if (
-            not is_alone
-        ):  # the hosts wait for each other, which must not cross the chains' exchanges
+        if not is_alone:  # the hosts' barriers must not cross the chains' exchanges
             return self._replace(header, arrays, is_ours)
         pool = ThreadPoolExecutor(1)
         self._writing = pool.submit(self._replace, header, arrays, is_ours)

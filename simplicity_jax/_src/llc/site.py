@@ -96,14 +96,15 @@ class Site:
         They fill its flat directions while the loss hardly binds. Only out there does a product
         of arrays show its singular part.
         """
-        survey, gamma = Survey(run.plan, run.target.objective), run.target.localization
-        ratio = update_if(
-            self.scale_free & (gamma > 0),
-            lambda _: run.plan.nbeta * survey.steep_rise(gamma) / survey.extent.dimension,
-            self.xp.ones((), self.dtype),
-        )
+        objective, gamma = run.target.objective, run.target.localization
+
+        def steepness(_: Scalar) -> Scalar:
+            survey = Survey(run.plan, objective)
+            return run.plan.nbeta * survey.steep_rise(gamma) / survey.extent.dimension  # type: ignore[no-any-return]
+
+        ratio = update_if(self.scale_free & (gamma > 0), steepness, self.xp.ones((), self.dtype))
         # Further out than this, a chain cannot come back down in the weights' precision.
-        is_safe = (ratio > 1) & (ratio < 1 / survey.objective.resolution)
+        is_safe = (ratio > 1) & (ratio < 1 / objective.resolution)
         return run.start(clock=run.plan.schedule.annealing(self.xp.where(is_safe, ratio, 1)))
 
     def find_mode(

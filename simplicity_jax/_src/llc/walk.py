@@ -22,7 +22,7 @@ DECADES = range(-3, 10)  # only whole ones: a finer choice would fix the answer
 CHOOSES_GAMMA = "/simplicity_jax/chooses_gamma"  # an event for `jax.monitoring`
 _FIRST_DECADE = 2
 _RUNG_ERROR = 0.1
-CLOSE = 0.99  # what a rung counts that a full run may overturn
+_CLOSE = 0.99  # what a rung counts that a full run may overturn
 _TIE = 1e-5  # decides between gammas that suit as many models
 # So that the choice is the same for every key, and on every device of a caller's pmap.
 _LIBRARY_KEY = np.array([0x51A9, 0x11C], np.uint32)
@@ -34,7 +34,7 @@ class Rung(NamedTuple):
     result: LLCResult
     is_settled: Any
     is_clear: Any  # well clear of FAR, and at equilibrium
-    local: Any  # 1 if it is LOCAL and at equilibrium, `CLOSE` if only just, and else 0
+    local: Any  # 1 if it is LOCAL and at equilibrium, `_CLOSE` if only just, and else 0
     at_worst: Any  # the regime that a full run may find
 
 
@@ -88,7 +88,7 @@ def try_rung(site: Site, setting: Setting, on_block: Callable[..., Any] | None) 
     )
     at_worst = regime.classify(result.llc, close, facts.scale_free)
     is_seen = is_settled & (result.llc > 2 * result.stderr)
-    local = (is_seen & (result.regime == Regime.LOCAL)) * site.xp.where(at_worst, CLOSE, 1)
+    local = (is_seen & (result.regime == Regime.LOCAL)) * site.xp.where(at_worst, _CLOSE, 1)
     return Rung(result, is_settled, is_clear, local, at_worst)
 
 
@@ -135,7 +135,7 @@ def choose(site: Site, on_block: Callable[..., Any] | None = None) -> Setting:
     if plan.localization is not None:
         return site.setting(plan.localization, plan.relative, site.sizes(plan.relative))
     jax.monitoring.record_event(CHOOSES_GAMMA)
-    choice, sizes = _search(site, _may_leave(site), on_block)
+    choice, sizes = _search(site, on_block)
     return site.setting(choice.gamma, choice.relative, sizes)._replace(spent=choice.cost)
 
 
@@ -143,7 +143,7 @@ def local_nbeta(site: Site, on_block: Callable[..., Any] | None) -> float:
     """A higher nbeta at which the plain call is LOCAL; infinity if there is none."""
     for nbeta in higher_nbetas(site.plan.nbeta):
         colder = Site(dataclasses.replace(site.plan, nbeta=nbeta))
-        if _search(colder, np.True_, on_block)[0].local:
+        if _search(colder, on_block, always=True)[0].local:
             return nbeta
     return np.inf
 
@@ -156,7 +156,10 @@ def _may_leave(site: Site) -> Any:
 
 
 @np.errstate(all="ignore")  # of NaN, which the status reports
-def _search(site: Site, walks: Any, on_block: Callable[..., Any] | None) -> tuple[Choice, Sizes]:
+def _search(
+    site: Site, on_block: Callable[..., Any] | None, always: bool = False
+) -> tuple[Choice, Sizes]:
+    """Where a gamma of 1 cannot be FAR it is kept untried, unless the search must `always` run."""
     xp, may_leave = site.xp, _may_leave(site)
     sizes = site.sizes(may_leave)
 
@@ -171,4 +174,5 @@ def _search(site: Site, walks: Any, on_block: Callable[..., Any] | None) -> tupl
         )
 
     kept = Choice(xp.ones((), site.dtype), np.False_, 0.0, 0)
+    walks = always or may_leave
     return update_if(walks, lambda _: walk(test, np.True_, site.plan.objective), kept), sizes

@@ -74,8 +74,7 @@ def singular_fluctuation(
 
     l_i is the loss of example i, which must be a negative log-likelihood for the WAIC to mean
     anything. The arguments are those of `estimate_llc`, but a run takes all its steps.
-    Past 65,536 examples a
-    sample serves, and the errors include its own.
+    Past 65,536 examples a sample serves, and the errors include its own.
 
     Example:
       >>> x, y = jax.random.normal(jax.random.key(0), (2, 1000, 6))

@@ -76,9 +76,8 @@ def llc_by_head(
     it would choose for the whole model.
     """
     data, options = read_once(data, options)
-    make_plan(
-        key, loss_fn, params, data, with_defaults(options)
-    )  # shows a PyTorch model its inputs
+    # This shows a PyTorch model its inputs, from which it finds its heads.
+    make_plan(key, loss_fn, params, data, with_defaults(options))
     return _estimate_each(head_masks(params), key, loss_fn, params, data, options)
 
 
