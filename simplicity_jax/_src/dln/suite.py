@@ -156,7 +156,9 @@ class Trial:
             # Tuning must fit in the paper's number of gradients too.
             lengths = {"num_steps": self.num_steps or size.num_steps * 4 // 5}
             if self.protocol == "limit" and count_weights(teacher.widths) >= _LARGE_FROM:
-                num_steps = self.num_steps or _LARGE_STEPS
+                # Past ten layers, annealed chains lag the longer the deeper the product is.
+                depth = max(len(teacher.layers) / 10, 1)
+                num_steps = self.num_steps or round(_LARGE_STEPS * depth**2)
                 lengths = {"num_steps": num_steps, "burn_in": num_steps * 9 // 10}
             elif self.protocol in _FILLED and not self.num_steps:
                 lengths = {"num_steps": _MOST_EQUILIBRIUM_STEPS, "tolerance": _TOLERANCE}
