@@ -47,6 +47,33 @@ def test_a_deep_product_shows_its_singular_part():
 
 
 @unchecked
+@pytest.mark.usefixtures("optimised")
+def test_a_run_too_short_to_catch_up_is_not_annealed():
+    trial = Trial(family="smooth", seed=1, widths=(24,) * 6, protocol="limit", batch_size=16)
+    teacher = trial.teacher()
+    loss_fn, data = teacher.regression(KEY, 5000)
+    options = {"num_steps": 500, "burn_in": 400, "batch_size": 16, **trial.quantity}
+    result = sj.estimate_llc(KEY, loss_fn, teacher.layers, data, **options)
+    assert result.llc == pytest.approx(float(teacher.theory), rel=0.07)
+
+
+@pytest.mark.usefixtures("optimised")
+def test_the_heat_of_a_large_matrix_is_found_from_its_sketch():
+    """Each example sees a tenth of the weights, so a batch's noise is large."""
+    curvatures = np.random.default_rng(0).uniform(0.1, 1, (64, 1100)).astype(np.float32)
+    seen = 10 * np.eye(10, dtype=np.float32)[np.arange(640) * 7 % 10][:, np.arange(64) % 10]
+    seen = np.random.default_rng(0).permuted(seen, axis=0)
+
+    def loss_fn(w, seen):
+        return seen @ (curvatures * w**2).sum(1) / 2
+
+    options = {"nbeta": 100.0, "localization": 10.0, "batch_size": 8, "num_chains": 1}
+    result = sj.estimate_llc(KEY, loss_fn, jnp.zeros(curvatures.shape), seen, **options)
+    assert result.check().llc == pytest.approx(exact_llc(curvatures, 100, 10), rel=0.015)
+    assert result.diagnostics.noise_bias > 0.02 * result.llc
+
+
+@unchecked
 def test_the_chains_go_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
     write, has_moved, steps = Folder._replace, threading.Event(), []
 

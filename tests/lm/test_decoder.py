@@ -239,3 +239,21 @@ def test_longrope_ends_at_its_original_length(tmp_path):
     model = sj.lm.load(tiny.write(tmp_path, "phi3-longrope"))
     with pytest.raises(ValueError, match="16"):
         sj.lm.token_losses(model, np.zeros((1, 18), int))
+
+
+@pytest.mark.filterwarnings("ignore:This LLC is")
+@pytest.mark.parametrize("layer", [0, 1])
+def test_sparing_the_blocks_below_a_head_changes_no_chain(layer, tmp_path):
+    model = sj.lm.load(tiny.write(tmp_path, "gemma3"))  # whose two layers differ in their window
+    options = {"mask": sj.attention_head(model, f"blocks/attention[{layer}]", 1), "nbeta": 100.0}
+    options |= {"sampler": sj.samplers.sgld(1e-3), "baseline": "start", "num_steps": 8}
+    spared, whole = (
+        sj.estimate_llc(KEY, fn, model, tiny.TOKENS, localization=sj.relative(10), **options).trace
+        for fn in (sj.lm.loss, every_block)
+    )
+    assert np.abs(whole).max() > 0.01
+    np.testing.assert_allclose(spared, whole, atol=1e-3)
+
+
+def every_block(model, tokens):
+    return sj.lm.loss(model, tokens)

@@ -89,6 +89,7 @@ def test_the_ladder_can_be_published_and_drawn(released, monkeypatch):
         return old | {"trial": trial.as_json(), "llc": share * old["theory"], "seconds": 7}
 
     monkeypatch.setattr(Trial, "run", row)
+    monkeypatch.setattr(ladder, "_TWIN_WIDTH", 6)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     monkeypatch.setattr(reports, "PUBLISHED", released / "published")
     cli.main(["ladder", "--classes", "1k", "10M", "--out", str(released), "--publish"])

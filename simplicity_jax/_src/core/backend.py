@@ -56,13 +56,14 @@ def map_tasks(fn: Callable[[Any, Any], Any], shared: Any, tasks: Any) -> Any:
     return jax.tree.map(lambda x: x[None], fn(shared, jax.tree.map(lambda x: x[0], tasks)))
 
 
-def bulk_key(key: PRNGKeyArray) -> PRNGKeyArray:
-    """The key to draw an array with.
+def bulk_key(key: PRNGKeyArray, stream: Any = 0) -> PRNGKeyArray:
+    """The key to draw an array with. Each `stream` is independent.
 
     On CPU the default generator is a loop of a hundred kernels with arrays between them.
     The four-word one fuses into its consumer, but is slow to compile for splitting keys.
     """
-    words = jnp.pad(jnp.resize(jax.random.key_data(key), (2,)), (0, 2))  # some kinds have one word
+    words = jnp.resize(jax.random.key_data(key), (2,))  # some kinds have one word
+    words = jnp.pad(words, (0, 2), constant_values=jnp.uint32(stream))
     return jax.random.wrap_key_data(words, impl="threefry4x32")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
 
-from simplicity_jax._src.core.checks import is_float
+from simplicity_jax._src.core.keys import is_key
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -43,12 +43,12 @@ def for_each(
 
 
 def repeat_while(
-    goes_on: Callable[[PyTree], Any], body: Callable[[PyTree], PyTree], carry: PyTree, like: PyTree
+    goes_on: Callable[[PyTree], Any], body: Callable[[PyTree], PyTree], carry: PyTree, reads: PyTree
 ) -> PyTree:
-    """`like` is what `body` reads, which says whether the loop must be compiled."""
-    if is_traced(carry, like):
-        carry = vary_like(jax.tree.map(jnp.asarray, carry), (carry, like))
-        return jax.lax.while_loop(goes_on, lambda old: _typed(old, body(old)), carry)
+    """What `body` `reads` says whether the loop must be compiled."""
+    if is_traced(carry, reads):
+        carry = vary_like(jax.tree.map(jnp.asarray, carry), (carry, reads))
+        return jax.lax.while_loop(goes_on, lambda old: like(old, body(old)), carry)
     while goes_on(carry):
         carry = body(carry)
     return carry
@@ -57,17 +57,15 @@ def repeat_while(
 def update_if(flag: Any, update: Callable[[PyTree], PyTree], value: PyTree) -> PyTree:
     if isinstance(flag, jax.core.Tracer):
         value = vary_like(jax.tree.map(jnp.asarray, value), (value, flag))
-        return jax.lax.cond(flag, lambda: _typed(value, update(value)), lambda: value)
+        return jax.lax.cond(flag, lambda: like(value, update(value)), lambda: value)
     return update(value) if flag else value
-
-
-def _typed(old: PyTree, new: PyTree) -> PyTree:
-    return vary_like(jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype), old, new), old)
 
 
 def like(old: PyTree, new: PyTree) -> PyTree:
     """`new` with the types of `old`, as the state of a loop must keep them."""
-    typed = jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype) if is_float(a) else b, old, new)
+    typed = jax.tree.map(
+        lambda a, b: b if is_key(a) else jnp.asarray(b, jnp.result_type(a)), old, new
+    )
     return vary_like(typed, old)
 
 

@@ -51,7 +51,7 @@ _LARGE_FROM, _LARGE_STEPS = 2**16, 1500  # weights from which a short run is pre
 _PAPER_BATCH = 500
 _RESUMABLE_FROM = 2**20  # weights
 _EXACT_SWEEPS, _MOST_EXACT_WORK = 160, 3e7  # the cubes of the widths, summed: about a minute
-_COPIES_DEFAULT, _COPIES_FIXED, _PROGRAM_BYTES = 26, 14, 2**29
+_COPIES_DEFAULT, _COPIES_FIXED, _PROGRAM_BYTES = 22, 14, 2**29
 
 
 def scaled_nbeta(widths: Sequence[int]) -> float:

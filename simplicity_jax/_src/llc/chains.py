@@ -6,6 +6,7 @@ loss and the cold row's. The mean gap is the LLC.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -29,9 +30,18 @@ from simplicity_jax._src.llc.target import (
 from simplicity_jax._src.llc.tuning import Signs, Tuning, first_tuning, retune
 from simplicity_jax._src.objective.data import Batch
 from simplicity_jax._src.objective.model import Weights
-from simplicity_jax._src.samplers.noise import byte_noise
+from simplicity_jax._src.samplers.noise import byte_noise, hashed_signs
 
 _HARDEST = 5.0  # kick, in thermal momenta
+_FOLDED_FROM = 2**16  # weights in a matrix, whose longer side is then at least 256
+
+
+class Sketch(NamedTuple):
+    """Of a force. Only sums of squares are read from it, so large matrices are folded."""
+
+    cold: Stacks
+    hot: Stacks  # less the cold row's
+    felt: Stacks  # the part of that which the loss feels; none on all the data
 
 
 class Chains(NamedTuple):
@@ -40,8 +50,8 @@ class Chains(NamedTuple):
     group: Int[Array, ""]
     offset: Stacks
     momentum: Stacks
-    force: Stacks  # of the loss alone; the localization's has no noise, and is never too stiff
-    change: Stacks  # of the force, in the last step
+    force: Sketch  # of the loss alone; the localization's has no noise, and is never too stiff
+    change: Sketch  # of the force, in the last step
     mode: Stacks  # the cold row's mean offset since the last refit
     masses: list[mass.Mass]
     tuning: Tuning
@@ -64,8 +74,8 @@ def start(
         group,
         offset,
         momentum=zeros,
-        force=zeros,
-        change=zeros,
+        force=(no_force := _sketch(target, masses, [x[:1] for x in zeros], [x[1:] for x in zeros])),
+        change=no_force,
         mode=[x[0] for x in offset],
         masses=masses,
         tuning=first_tuning(zero),
@@ -103,32 +113,37 @@ def _advance(
     census = chains.census.seeing(objective, slopes, step)
     gradients = [target.nbeta * g for g in _stack(layout, target, slopes)]
     turned = [mass.rotate(m.bases, g) for m, g in zip(masses, gradients, strict=True)]
-    force = [m.scale * g for m, g in zip(masses, turned, strict=True)]
-    work = _by_row(lambda x, f: _gap(x) * _gap(f), chains.offset, force)
+    gaps = list(map(_gap, turned))
+    cold, hot = (
+        [m.scale * g for m, g in zip(masses, rows, strict=True)]
+        for rows in ([g[:1] for g in turned], gaps)
+    )
+    work = _by_row(lambda x, f: _gap(x) * f, chains.offset, hot)
     total = [
-        f + m.scale * (m.scale * (gamma * x))
-        for m, f, x in zip(masses, force, chains.offset, strict=True)
+        m.scale * (g + m.scale * (gamma * x))
+        for m, g, x in zip(masses, turned, chains.offset, strict=True)
     ]
     # Observables are paired with the trace, which must then be the loss alone.
     gap += jnp.where(target.observes, 0, _slope_control(target, chains, total))
-    change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), force, chains.force)
+    sketch = _sketch(target, masses, cold, hot)
+    change = jax.tree.map(lambda f, last: (old.age > 0) * (f - last), sketch, chains.force)
     spreads = list(map(mass.spread, chains.offset))
     signs, is_sane = _read_signs(target, chains, change, spreads, gap)
     tuning = retune(old, signs, target, controls)
 
     offset, momentum = _baoab(key, chains, total, tuning)
     # A row that has blown up starts again from w*.
-    offset, momentum, force, change = jax.tree.map(
-        lambda x: jnp.where(is_sane[:, None, None, None], x, 0), (offset, momentum, force, change)
+    offset, momentum = jax.tree.map(
+        lambda x: jnp.where(is_sane[:, None, None, None], x, 0), (offset, momentum)
     )
+    sketch, change = jax.tree.map(lambda x: jnp.where(signs.is_sound, x, 0), (sketch, change))
     rate = 2 / (old.age + 2)  # so that the mean forgets its first steps
     mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, offset)
 
-    def learn() -> list[mass.Mass]:
-        seen = [jnp.where(signs.is_sound, _gap(g), 0) for g in turned]
-        return list(map(mass.learn, masses, seen))
-
-    masses = jax.lax.cond(controls.learns, learn, lambda: masses)
+    seen = [jnp.where(signs.is_sound, g, 0) for g in gaps]
+    masses = jax.lax.cond(
+        controls.learns, lambda: list(map(mass.learn, masses, seen)), lambda: masses
+    )
     log = Log(
         gap=jnp.where(is_sane[1:], gap, jnp.inf),
         weight=(old.step + tuning.step) / 2,
@@ -142,7 +157,7 @@ def _advance(
         descent=0.0,
     )
     restarts = chains.restarts + ~is_sane[1:]
-    rows = offset, momentum, force, change
+    rows = offset, momentum, sketch, change
     return Chains(chains.group, *rows, mode, masses, tuning, restarts, census), log
 
 
@@ -155,18 +170,28 @@ def _slope_control(target: Target, chains: Chains, force: Stacks) -> Float[Array
     return target.localization * _by_row(lambda pull, f: pull * _gap(f), pulls, force)
 
 
+def _sketch(target: Target, masses: list[mass.Mass], cold: Stacks, hot: Stacks) -> Sketch:
+    def fold(rows: Array) -> Array:
+        """A sum with random signs keeps the sum of squares (Alon, Matias and Szegedy, 1996)."""
+        if math.prod(sides := rows.shape[2:]) < _FOLDED_FROM:
+            return rows
+        return jnp.where(hashed_signs(sides), rows, -rows).sum(2 + (sides[1] < sides[0]))[..., None]
+
+    def felt(rows: Array, own: mass.Mass) -> Array:
+        """The loss has only its share of the mass."""
+        gamma = target.localization + 0 * target.nbeta  # or XLA would store this between steps
+        return rows * (1 - gamma * own.scale * own.scale).clip(0) ** 0.5
+
+    noisy = [] if target.objective.data.whole else list(map(felt, hot, masses))
+    return jax.tree.map(fold, Sketch(cold, hot, noisy))  # type: ignore[no-any-return]
+
+
 def _read_signs(
-    target: Target, chains: Chains, change: Stacks, spreads: list[Array], gap: Array
+    target: Target, chains: Chains, change: Sketch, spreads: list[Array], gap: Array
 ) -> tuple[Signs, Bool[Array, " row"]]:
     """And which rows are sane."""
     jerk = jax.tree.map(jnp.subtract, change, chains.change)
-    cold, hot = _by_row(lambda u: u[:1] ** 2, jerk), _by_row(lambda u: _gap(u) ** 2, jerk)
-
-    def felt_noise(jerk: Array, own: mass.Mass) -> Array:
-        """The loss has only its share of the mass."""
-        square = _gap(jerk) ** 2  # XLA would store a product of the scales alone
-        return square - square * target.localization * own.scale * own.scale
-
+    cold, hot, felt = (_by_row(jnp.square, x) for x in jerk)
     sizes = [m.scale.size for m in chains.masses]
     squared = sum(
         (x**2).mean() * (size / sum(sizes)) for x, size in zip(spreads, sizes, strict=True)
@@ -174,9 +199,7 @@ def _read_signs(
     is_bounded = is_plausible(gap, target.objective.model.dimension)
     is_sane = jnp.append(jnp.isfinite(cold), jnp.isfinite(hot) & is_bounded)
     noise = jnp.append(cold, hot.mean()) / 6 * (chains.tuning.age > 0)
-    batch_noise = 0 * noise[1]
-    if not target.objective.data.whole:
-        batch_noise = _by_row(felt_noise, jerk, chains.masses).mean() / 6 * (chains.tuning.age > 1)
+    batch_noise = jnp.mean(felt) / 6 * (chains.tuning.age > 1)
     return Signs(noise, batch_noise, jnp.sqrt(squared), gap.mean(), is_sane.all()), is_sane
 
 

@@ -74,7 +74,8 @@ class Schedule:
         depth = xp.log(factor)
         room = (clock.cool_at - _CATCHING_UP) / xp.maximum(depth, 1)
         pace = xp.clip(room, _QUICKEST_RISE, _SLOWEST_RISE).astype(np.float32)
-        steps = xp.minimum(pace * depth, 3 * clock.cool_at // 4 * (room > 0)).astype(np.int32)
+        longest = 3 * clock.cool_at // 4 * (self.burn_in >= _CATCHING_UP)
+        steps = xp.minimum(pace * depth, longest).astype(np.int32)
         return clock._replace(annealed_at=steps, annealing_steps=pace)
 
     def taking_over(self, reached: int, kept: range, tunes: bool) -> Clock:

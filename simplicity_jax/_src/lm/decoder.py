@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import struct
-from jaxtyping import Array, ArrayLike, Float, Int
+from flax import struct, traverse_util
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from simplicity_jax._src.core.checks import widen
-from simplicity_jax._src.core.control import is_traced
+from simplicity_jax._src.core.control import is_traced, when
 from simplicity_jax._src.lm.architecture import ACTIVATIONS, Architecture, Frequencies
+from simplicity_jax._src.objective.model import Weights
+from simplicity_jax._src.objective.objective import SPARING
 from simplicity_jax._src.objective.weighted import Weighted, weighted
 
 PADDING = -1
@@ -22,6 +24,7 @@ Tokens = Int[ArrayLike, "sequence position"]
 Stream = Float[Array, "sequence position width"]
 Presence = Float[Array, "sequence position"]  # 1 at a token and 0 at padding
 Layer = dict[str, Any]
+Masks = dict[str, Bool[Array, "layer ..."]]
 
 
 class Decoder(struct.PyTreeNode):
@@ -43,6 +46,11 @@ class Decoder(struct.PyTreeNode):
         )
 
 
+class _Below(NamedTuple):
+    blocks: Layer  # at w*
+    count: Int[Array, ""]  # of the lowest, which do not move. Traced, so that heads compile once
+
+
 def token_losses(model: Decoder, tokens: Tokens) -> Float[Array, "sequence position-1"]:
     """The cross-entropy of each token but the first, given those before it; NaN at padding.
 
@@ -55,6 +63,27 @@ def loss(model: Decoder, tokens: Tokens) -> Weighted:
     """The `loss_fn` of a language model: the mean of `token_losses` over the real tokens."""
     tokens = check_tokens(model.architecture, tokens)
     return weighted(_token_losses(model, tokens), is_predicted(tokens))
+
+
+def _loss_above(origin: Weights, masks: Masks, model: Decoder, tokens: Tokens) -> Weighted:
+    """`loss`, for which the blocks below the first that moves run once, and take no gradient."""
+    if origin.keys() & {"embedding", "positions"} or any(
+        name.startswith("blocks/") and name not in masks for name in origin
+    ):
+        return loss(model, tokens)
+    moves = jnp.arange(layers := model.architecture.num_layers) >= layers
+    for name in (name for name in masks if name.startswith("blocks/")):
+        moves |= masks[name].any(tuple(range(1, masks[name].ndim)))
+    held = {
+        path: origin.get(f"blocks/{path}", x).astype(x.dtype)
+        for path, x in traverse_util.flatten_dict(model.blocks, sep="/").items()
+    }
+    below = _Below(traverse_util.unflatten_dict(held, sep="/"), moves.argmax())
+    tokens = check_tokens(model.architecture, tokens)
+    return weighted(_token_losses(model, tokens, below), is_predicted(tokens))
+
+
+SPARING[loss] = _loss_above
 
 
 def embed(model: Decoder, tokens: Tokens) -> tuple[Stream, Presence]:
@@ -101,8 +130,8 @@ def check_tokens(shape: Architecture, given: Tokens) -> Any:
 
 
 @jax.jit
-def _token_losses(model: Decoder, tokens: Array) -> Array:
-    stream, targets = _transform(model, *_embed(model, tokens[:, :-1])), tokens[:, 1:]
+def _token_losses(model: Decoder, tokens: Array, below: _Below | None = None) -> Array:
+    stream, targets = _transform(model, *_embed(model, tokens[:, :-1]), below), tokens[:, 1:]
 
     def cross_entropy(row: tuple[Array, Array]) -> Array:
         logits = widen(_logits(model, row[0]))
@@ -127,7 +156,9 @@ def _embed(model: Decoder, tokens: Array) -> tuple[Stream, Presence]:
     return stream, real.astype(jnp.float32)
 
 
-def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
+def _transform(
+    model: Decoder, stream: Stream, presence: Presence, below: _Below | None = None
+) -> Stream:
     shape = model.architecture
     reaches = [shape.reach(i) for i in range(shape.num_layers)]
     kinds = list(dict.fromkeys(reaches))
@@ -138,10 +169,8 @@ def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
     def norm(layer: Layer, name: str, x: Stream) -> Stream:
         return _norm(shape, layer[name], x) if name in layer else x
 
-    # The gradient keeps only the products. The rest is quicker to make again than to store.
-    @functools.partial(jax.checkpoint, prevent_cse=False, policy=_PRODUCTS)
-    def block(stream: Stream, scanned: tuple[Layer, Array]) -> tuple[Stream, None]:
-        layer, kind = scanned
+    def block(stream: Stream, layer: Layer, number: Array) -> Stream:
+        kind = jnp.array([kinds.index(x) for x in reaches], np.int32)[number]
         seen = norm(layer, "attention_norm", stream)
         update = _attention(shape, layer["attention"], seen, _View(*(x[kind] for x in tables)))
         attended = stream + norm(layer, "attention_output_norm", update)
@@ -149,10 +178,23 @@ def _transform(model: Decoder, stream: Stream, presence: Presence) -> Stream:
             seen = norm(layer, "mlp_norm", attended)
         elif "mlp_norm" in layer:  # else the two share a norm
             seen = norm(layer, "mlp_norm", stream)
-        return attended + norm(layer, "mlp_output_norm", _mlp(shape, layer["mlp"], seen)), None
+        return attended + norm(layer, "mlp_output_norm", _mlp(shape, layer["mlp"], seen))
 
-    scanned = model.blocks, np.array([kinds.index(x) for x in reaches], np.int32)
-    return _norm(shape, model.final_norm, jax.lax.scan(block, stream, scanned)[0])
+    # The gradient keeps only the products. The rest is quicker to make again than to store.
+    @functools.partial(jax.checkpoint, prevent_cse=False, policy=_PRODUCTS)
+    def above(stream: Stream, scanned: tuple[Layer, Array]) -> tuple[Stream, None]:
+        is_due = below is None or scanned[1] >= below.count
+        return when(is_due, lambda: block(stream, *scanned), lambda: stream), None
+
+    if below is not None:
+        stream = jax.lax.fori_loop(
+            0,
+            below.count,
+            lambda i, x: block(x, jax.tree.map(lambda w: w[i], below.blocks), i),
+            stream,
+        )
+    scanned = model.blocks, np.arange(shape.num_layers, dtype=np.int32)
+    return _norm(shape, model.final_norm, jax.lax.scan(above, stream, scanned)[0])
 
 
 class _View(NamedTuple):

@@ -26,6 +26,9 @@ from simplicity_jax._src.objective.weighted import Weighted
 
 LossFn = Callable[[Any, Any], ArrayLike | Weighted]
 Losses = Float[Array, " rows"]  # one per example, or one per microbatch if loss_fn gives a mean
+# For a loss, a twin that first takes the weights at w* and their boolean masks, and
+# spares the work that those make the same for every chain.
+SPARING: dict[Callable[..., Any], Callable[..., Any]] = {}
 NON_FINITE_LOSS = (
     "loss_fn is not finite at params. Look for NaN or inf in params and data, and for "
     "log(0) or a division by zero in loss_fn. Under jit, a loss_fn that sums over its batch "
@@ -196,11 +199,14 @@ class Objective(struct.PyTreeNode):
 
 def _losses(objective: Objective, weights: Weights, examples: PyTree) -> tuple[Losses, Any]:
     """And the examples' weights, if they have any."""
-    model, arithmetic = objective.model, objective.arithmetic
+    fn, model, arithmetic = objective.fn, objective.model, objective.arithmetic
     weights = objective.unpack(model.masked(weights, model.weights))
+    if model.masks and (sparing := SPARING.get(fn.func)) and not (fn.args or fn.keywords):
+        held = objective.unpack(model.weights), objective.unpacked().model.masks
+        fn = jax.tree_util.Partial(sparing, *held)
     with arithmetic.precision():
         rest = model.replace(weights={}, masks={})
-        return _call_loss(objective.fn, rest, weights, examples, arithmetic.compute_dtype)  # type: ignore[no-any-return]
+        return _call_loss(fn, rest, weights, examples, arithmetic.compute_dtype)  # type: ignore[no-any-return]
 
 
 # So that loss_fn is traced once, however many programs call it.

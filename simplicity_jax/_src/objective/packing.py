@@ -56,7 +56,8 @@ class Packing:
         large = [name for name in tree if name != PACKED]
         found = [tree[name].sum()[None] for name in large]
         if self.names:
-            found.append(_segment_sums(tree[PACKED], self.sizes))
+            owners = np.repeat(np.arange(count := len(self.sizes), dtype=np.int32), self.sizes)
+            found.append(jax.ops.segment_sum(tree[PACKED], owners, count, indices_are_sorted=True))
         place = {name: i for i, name in enumerate([*large, *self.names])}
         rows = np.array([place.get(name, -1) for name in names])
         return jnp.concatenate([*found, jnp.zeros(1, found[0].dtype)])[rows]
@@ -105,14 +106,6 @@ def pack(model: Model, order: list[str], placement: Placement) -> tuple[Model, P
             weights[PACKED], NamedSharding(mesh, P(axes) if divides else P())
         )
     return model.replace(weights=weights, masks=masks), packing
-
-
-def _segment_sums(x: jax.Array, sizes: Sequence[int]) -> jax.Array:
-    return jax.ops.segment_sum(x, _owners(sizes), len(sizes), indices_are_sorted=True)
-
-
-def _owners(sizes: Sequence[int]) -> np.ndarray:
-    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
 
 
 @jax.jit

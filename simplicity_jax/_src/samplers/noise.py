@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from simplicity_jax._src.core.backend import bulk_key, random_words
 from simplicity_jax._src.core.control import when
@@ -18,6 +19,7 @@ NOISE_KINDS = ("gaussian", "rademacher", "auto")
 
 # In a smaller model Gaussian draws cost little, and single weights can decide the loss.
 _AUTO_SIGNS_FROM = 1024
+_STREAMS = 8  # XLA stores a stream's counters between steps, so they are kept short
 
 
 def draw_noise(key: PRNGKeyArray, like: Weights, kind: Noise, dimension: Any = 0) -> Weights:
@@ -44,12 +46,23 @@ def byte_noise(key: PRNGKeyArray, like: list[Array]) -> list[Array]:
     # Words run along the last axis, which keeps the other axes' sharding.
     shapes = [(*x.shape[:-1], -(-x.shape[-1] // 4)) for x in like]
     counts = [math.prod(shape) for shape in shapes]
-    words, noise = jax.lax.split(random_words(bulk_key(key), (sum(counts),)), counts), []
+    length, streams = -(-sum(counts) // _STREAMS), jnp.arange(_STREAMS)
+    drawn = jax.vmap(lambda i: random_words(bulk_key(key, i), (length,)))(streams)
+    words, noise = jax.lax.split(drawn.ravel()[: sum(counts)], counts), []
     for x, shape, own in zip(like, shapes, words, strict=True):
         drawn = jax.lax.bitcast_convert_type(own.reshape(shape), jnp.uint8)
         even = drawn.reshape(*shape[:-1], -1)[..., : x.shape[-1]].astype(x.dtype) / 127.5 - 1
         noise.append(even * (1.314922 + 1.301688 * even**8))
     return noise
+
+
+def hashed_signs(shape: tuple[int, ...]) -> Bool[Array, "left right"]:
+    """Always the same, and cheap enough to make again where they are read."""
+    rows, columns = jnp.indices(shape, np.uint32, sparse=True)
+    words = rows * np.uint32(shape[1]) + columns
+    for factor in np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35]):
+        words = (words ^ (words >> 15)) * factor
+    return words >> 31 > 0
 
 
 def _signs(key: PRNGKeyArray, like: Weights) -> Weights:
