@@ -21,14 +21,15 @@ _DRAWS_PER_TEACHER = 100
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, flags.count
-    add("--class", dest="size_class", nargs="+", choices=[*CLASSES, "all"], default=["1k"])
-    add("--family", choices=FAMILIES, default="deepest")
+    classes: Any = {"choices": [*CLASSES, "all"], "default": ["1k"], "help": "default: 1k"}
+    add("--class", dest="size_class", nargs="+", **classes)
+    add("--family", choices=FAMILIES, default="deepest", help="default: deepest")
     add("--teachers", type=count, default=5, help="per class (default: 5)")
     add("--max-regular", type=float, default=1, help="skip teachers with a larger regular share")
     add("--protocol", choices=PROTOCOLS, help="default: limit, or paper for a fixed sampler")
     add("--gradients", choices=GRADIENTS, default="minibatch", help="exact: from the covariance")
     add("--sampler", choices=SAMPLERS, default="default")
-    add("--seed", type=flags.seed, default=0)
+    add("--seed", type=flags.seed, default=0, help="default: 0")
     add("--step-size", type=float, help="default: tuned, or the paper's for the other samplers")
     add("--steps", type=count, help="per chain (default: by the class and the protocol)")
     add("--batch-size", type=count, help="default: 500, or under limit the width if larger")

@@ -62,7 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--shard", type=count, default=1, help="split the model over this many of the devices")
     add("--microbatches", type=count, default=1, help="take each batch in this many parts")
     add("--compute-dtype", choices=("bfloat16", "float16"), help="of the model (default: float32)")
-    add("--seed", type=flags.seed, default=0)
+    add("--seed", type=flags.seed, default=0, help="default: 0")
     add("--probes", type=path, help="write this text's per-token losses to Zarr, under --out")
     add("--out", type=path, help="keep results and checkpoints here; a rerun resumes")
     add("--plot", type=path, help="write the results to this image")

@@ -51,7 +51,8 @@ class LLCResult(struct.PyTreeNode):
       observables: name to (chain, draw, ...) array; NaN for a chain that diverged. The draws
         lie evenly in time, at `draw_steps`, so they count alike.
       at_baseline: name to the observable's value at the mode, or at w*.
-      plan: what the library chose for the whole run.
+      plan: what the library chose: "batch_size", "control_variates", "exact_pass", "devices" and
+        "chains_at_once"; and "dimension", the number of moving weights.
       sampler: the sampler's numeric arguments.
       tuned: the settings that the sampler chose, per chain.
       gradient_evaluations: per chain, with its share of all that the chains have in common.

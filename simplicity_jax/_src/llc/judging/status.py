@@ -89,8 +89,8 @@ class Diagnostics(struct.PyTreeNode):
       drift_stderr: the standard error of `drift`.
       distance: each chain's final Euclidean distance from w*.
       acceptance: the rate at which MALA would accept steps of this size.
-      step_bias: by how much the finite step raises the estimate.
-      noise_bias: by how much minibatch noise raises it.
+      step_bias: by how much the finite step raises the estimate; exact on a quadratic.
+      noise_bias: by how much minibatch noise raises it. The default sampler has taken that off.
       descent: by how much the slope that is left at the baseline lowers it.
       descent_stderr: the standard error of `descent`.
       explored: the mean of (w - m) . grad U over the number of weights; 1 at equilibrium.
