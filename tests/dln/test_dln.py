@@ -160,7 +160,7 @@ def test_a_large_teacher_resumes_on_other_devices(tmp_path, capsys, monkeypatch)
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--widths 60000 60000", "needs about 46"), ("--devices 99", "JAX sees")],
+    [("--widths 60000 60000", "needs about 37"), ("--devices 99", "JAX sees")],
 )
 def test_command_refuses_what_cannot_fit(flags, message, capsys):
     with pytest.raises(SystemExit):

@@ -27,7 +27,8 @@ pytestmark = unchecked
 def test_a_quadratic_with_any_slope_has_the_closed_form_on_batches(sampler, seed):
     rng, (optimum, (x, y)) = np.random.default_rng(seed), regression(noise=3.0)
     start, gamma = np.float32(optimum + 0.3 * rng.standard_normal(4)), 10 ** rng.uniform(0, 2)
-    options = {"sampler": sampler, "num_steps": 20_000, "num_chains": 8, "localization": gamma}
+    options = {"sampler": sampler, "num_chains": 8, "localization": gamma}
+    options["num_steps"] = 20_000 if sampler else 100_000  # for an error of 1.3%
     result = run_regression(start, (x, y), burn_in=1000, **options).check()
     nbeta, hessian = 256 / np.log(256), x.T @ x / 256
     assert result.llc == pytest.approx(exact_llc(np.linalg.eigvalsh(hessian), nbeta, gamma), 0.05)

@@ -11,6 +11,7 @@ from problems import KEY, ZEROS, compilations, exact_llc, run_regression, unchec
 import simplicity_jax as sj
 from simplicity_jax._src.dln.suite import Trial
 from simplicity_jax._src.io.folder import Folder, _mix, checksum
+from simplicity_jax._src.llc.judging.statistics import resample
 
 CURVATURES = np.random.default_rng(0).uniform(0, 1, (3, 40, 4, 50)).astype(np.float32) ** 4
 
@@ -99,3 +100,9 @@ def test_a_save_that_fails_in_the_background_raises(tmp_path, monkeypatch):
 def test_a_large_arrays_checksum_is_the_same_wherever_it_lies():
     array = np.random.default_rng(0).standard_normal((5, 2**20), np.float32)
     assert checksum(array) == checksum(jax.device_put(array)) == _mix(array)
+
+
+def test_many_draws_in_float32_are_resampled_within_their_range():
+    weights = np.full((1, 200_000), 0.1, np.float32)
+    picks = resample(weights)
+    assert picks.max() == weights.size - 1 and np.abs(picks - np.arange(weights.size)).max() < 500

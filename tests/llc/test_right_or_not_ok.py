@@ -103,9 +103,9 @@ def test_observables_and_influences_count_steps_by_their_length():
     options = {
         "nbeta": 60.0,
         "localization": 1.0,
-        "num_chains": 1,
-        "num_steps": 400_000,
-        "thin": 25,
+        "num_chains": 8,
+        "num_steps": 200_000,
+        "thin": 50,
     }
     watched = {"square": lambda w: w @ w}
     result = sj.estimate_llc(
@@ -114,9 +114,9 @@ def test_observables_and_influences_count_steps_by_their_length():
     grid = np.linspace(-6, 6, 2001)  # of one weight; the other is Gaussian, and integrated out
     density = np.exp(-(grid**2) / 2) / np.sqrt(1 + 120 * grid**2)
     exact = 2 * np.average(grid**2, weights=density)
-    by_step = np.mean(result.trace[0, 2000:])
+    by_step = np.mean(result.trace[:, 2000:])
     assert by_step > 1.05 * quadrature(lambda w: valley(w, 0), np.zeros(2), 60.0)
     draws = result.observables["square"]
-    assert draws.mean() == pytest.approx(exact, rel=0.15)
+    assert draws.mean() == pytest.approx(exact, rel=0.1)
     assert -sj.influence(draws, draws) == pytest.approx(float(np.var(draws)), rel=0.01)
     assert sj.to_xarray(result).trace.mean() == pytest.approx(float(result.llc), rel=0.05)

@@ -128,8 +128,8 @@ def test_minibatch_noise_is_named_and_control_variates_remove_it():
     assert noisy.diagnostics.noise_bias == pytest.approx(float(noisy.llc) - exact, rel=0.25)
     quiet = run_regression(optimum, data, **options).check()
     assert quiet.llc == pytest.approx(exact, rel=0.05)
-    default = run_regression(optimum, data, **options | {"sampler": None}).check()
-    assert default.llc == pytest.approx(exact, rel=0.03)
+    default = run_regression(optimum, data, **options | {"sampler": None, "num_steps": 100_000})
+    assert default.check().llc == pytest.approx(exact, rel=0.03)
 
 
 @pytest.mark.parametrize("size", [10, 1200])

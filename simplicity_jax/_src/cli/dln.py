@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     store = arguments.json
     done = read_rows(store) if store and store.exists() else []
-    _check_memory([trial for trial in trials if not find_row(done, trial)], devices)
+    _check_memory([trial for trial in trials if not find_row(done, trial)], devices, bool(store))
     spread = devices if len(devices) > 1 else None
     pending = run_trials(trials, store, arguments.exact, devices=spread)
     print(report.HEADER, flush=True)
@@ -92,10 +92,11 @@ def _draw(first: Trial, arguments: argparse.Namespace) -> list[Trial]:
     return trials
 
 
-def _check_memory(trials: Sequence[Trial], devices: Sequence[Any]) -> None:
+def _check_memory(trials: Sequence[Trial], devices: Sequence[Any], saves: bool) -> None:
     available = memory_for(devices)
+    saves &= devices[0].platform == "cpu"  # a checkpoint is made in the host's memory
     for name in dict.fromkeys(trial.size_class for trial in trials):
-        needed = max(trial.memory for trial in trials if trial.size_class == name)
+        needed = max(trial.memory(saves) for trial in trials if trial.size_class == name)
         cost = f"The {name} class needs about {needed / 1e9:.1f} GB"
         cost += f" of {available / 1e9:.1f} GB per device."
         if needed > available:

@@ -51,7 +51,7 @@ _LARGE_FROM, _LARGE_STEPS = 2**16, 1500  # weights from which a short run is pre
 _PAPER_BATCH = 500
 _RESUMABLE_FROM = 2**20  # weights
 _EXACT_SWEEPS, _MOST_EXACT_WORK = 160, 3e7  # the cubes of the widths, summed: about a minute
-_COPIES_DEFAULT, _COPIES_FIXED, _PROGRAM_BYTES = 22, 14, 2**29
+_COPIES_DEFAULT, _COPIES_FIXED, _COPIES_TO_SAVE, _PROGRAM_BYTES = 20, 14, 20, 2**29
 
 
 def scaled_nbeta(widths: Sequence[int]) -> float:
@@ -131,11 +131,11 @@ class Trial:
         settings = hashlib.sha256(json.dumps(self.as_json(), sort_keys=True).encode()).hexdigest()
         return f"{self.size_class}-{self.family}-{self.index}-{settings[:8]}"
 
-    @property
-    def memory(self) -> int:
+    def memory(self, with_saving: bool) -> int:
         """The bytes that one chain needs at its peak, roughly."""
         widths = self.drawn_widths
         copies = _COPIES_DEFAULT if self.sampler == "default" else _COPIES_FIXED
+        copies += _COPIES_TO_SAVE * with_saving
         rows = min(widths) if self.gradients == "exact" else self.batch_size
         return 4 * (copies * count_weights(widths) + 3 * rows * sum(widths)) + _PROGRAM_BYTES
 

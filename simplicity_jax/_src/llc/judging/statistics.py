@@ -84,7 +84,8 @@ def effective_sample_size(draws: Draws, weights: Any) -> Scalar:
 def resample(weights: Draws) -> Int[Array, "chain draw"]:
     """The draws at even intervals of time, which count alike. Equal weights keep them all."""
     xp, count = _namespace(weights), weights.shape[1]
-    ends = xp.cumsum(weights, 1) / weights.sum(1, keepdims=True)
+    ends = xp.cumsum(weights, 1)
+    ends = ends / ends[:, -1:]  # `sum` rounds in another way, and could leave the last draw short
     found = xp.stack([xp.searchsorted(x, (np.arange(count) + 0.5) / count) for x in ends])
     return xp.where(xp.isnan(ends), np.arange(count), found)
 
