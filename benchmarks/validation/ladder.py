@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,7 +44,8 @@ def error_of_setting(row: Row) -> float:
     widths = tuple(round(scale * width) for width in row["widths"])
     rank = round(scale * min(row["layer_ranks"]))
     layers = aligned_layers(np.random.default_rng(0), widths, rank)
-    found = exact_llc(jax.random.key(0), layers, **Trial(widths=widths, protocol="limit").quantity)
+    setting: Any = Trial(widths=widths, protocol="limit").quantity
+    found = exact_llc(jax.random.key(0), layers, **setting)
     return float(found.llc) / learning_coefficient(widths, rank)[0] - 1
 
 

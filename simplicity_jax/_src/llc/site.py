@@ -45,7 +45,7 @@ class Site:
     @functools.cached_property
     def scale_free(self) -> Bool[Array, ""]:
         """The loss is quadratic in each array, so its minimum reaches any distance."""
-        return self.survey.examine(self._ones == 0)[0]
+        return self.survey.examine(self._ones == 0, may_be_quadratic=True)[0]
 
     def sizes(self, are_needed: Any = True) -> Sizes:
         if not self.plan.traced:
@@ -132,7 +132,7 @@ class Site:
         moved = survey.moving & (setting.sizes > 0)
         loss, loss_stderr, drop, drop_stderr = survey.drop(ending.mode, roughly)
         prior_rise = survey.prior_rise(ending.mode, setting.gamma, extent.dimension / nbeta)
-        scale_free, forceless = self.survey.examine(moved & ~felt)
+        forceless = self.survey.examine(moved & ~felt, may_be_quadratic=False)[1]
         at_baseline = run.observe(
             ending.mode if plan.baseline == "mode" else survey.objective.origin
         )
@@ -149,7 +149,7 @@ class Site:
             drop_stderr=xp.hypot(nbeta * drop_stderr, setting.mode_stderr),
             prior_rise=nbeta * prior_rise,
             rounding=0 * loss if roughly else nbeta * survey.rounding(ending.cold, ending.hot),
-            scale_free=scale_free,
+            scale_free=self.scale_free,
             exact_pass=xp.asarray(survey.is_exact),
             moved=moved,
             finite_gradient=finite_gradient,

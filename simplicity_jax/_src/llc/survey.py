@@ -154,7 +154,7 @@ class Survey:
         unchanged = xp.where(pairs[0, 0] == pairs[0, 1], abs(pairs[0, 0]), 0).mean()
         return frozen + blur + resolution * unchanged / 2
 
-    def examine(self, silent: Bool[Array, " array"]) -> tuple[Any, Bool[Array, " array"]]:
+    def examine(self, silent: Bool[Array, " array"], may_be_quadratic: bool) -> tuple[Any, Array]:
         """Whether the loss is quadratic in each array, and which `silent` arrays it changes with.
 
         Near w*, each array in turn moves as far as a plain gamma of 1 would let it go.
@@ -179,7 +179,7 @@ class Survey:
             changes = abs(losses[3] - losses[0]).mean() > rounding / 2
             return array, carry[1] & is_quadratic, carry[2] | (is_this & silent & changes)
 
-        start = -1, np.True_, np.zeros(len(places), bool)
+        start = -1, np.bool_(may_be_quadratic), np.zeros(len(places), bool)
         given = self.objective, silent
         _, is_quadratic, changes = repeat_while(lambda x: due(x).any(), examine_next, start, given)
         return is_quadratic, changes

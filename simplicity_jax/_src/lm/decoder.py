@@ -48,7 +48,7 @@ class Decoder(struct.PyTreeNode):
 
 class _Below(NamedTuple):
     blocks: Layer  # at w*
-    count: Int[Array, ""]  # of the lowest, which do not move. Traced, so that heads compile once
+    depth: Int[Array, ""]  # of those that do not move. Traced, so that heads compile once
 
 
 def token_losses(model: Decoder, tokens: Tokens) -> Float[Array, "sequence position-1"]:
@@ -183,13 +183,13 @@ def _transform(
     # The gradient keeps only the products. The rest is quicker to make again than to store.
     @functools.partial(jax.checkpoint, prevent_cse=False, policy=_PRODUCTS)
     def above(stream: Stream, scanned: tuple[Layer, Array]) -> tuple[Stream, None]:
-        is_due = below is None or scanned[1] >= below.count
+        is_due = below is None or scanned[1] >= below.depth
         return when(is_due, lambda: block(stream, *scanned), lambda: stream), None
 
     if below is not None:
         stream = jax.lax.fori_loop(
             0,
-            below.count,
+            below.depth,
             lambda i, x: block(x, jax.tree.map(lambda w: w[i], below.blocks), i),
             stream,
         )

@@ -60,7 +60,7 @@ def hashed_signs(shape: tuple[int, ...]) -> Bool[Array, "left right"]:
     """Always the same, and cheap enough to make again where they are read."""
     rows, columns = jnp.indices(shape, np.uint32, sparse=True)
     words = rows * np.uint32(shape[1]) + columns
-    for factor in np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35]):
+    for factor in np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32):
         words = (words ^ (words >> 15)) * factor
     return words >> 31 > 0
 
