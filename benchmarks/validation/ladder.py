@@ -110,7 +110,7 @@ def main(argv: Sequence[str]) -> None:
     path = store.folder / "teachers.json"
     for flags in itertools.chain(*map(commands, arguments.classes)):
         command_line.main(["dln", *flags, "--seed", str(seed), "--json", str(path)])
-    # Whatever the command has stored there counts, since the large classes take many hours on a CPU.
+    # Whatever the command has stored there counts, since the large classes take hours on a CPU.
     rows = [row for row in read_rows(path) if row["trial"]["seed"] == seed]
     for row in rows:
         if row["trial"]["family"] == "deepest" and row["trial"]["sampler"] == "default":
