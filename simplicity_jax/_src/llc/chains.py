@@ -70,11 +70,12 @@ def start(
         moved = jax.tree.map(jnp.subtract, rows, objective.origin)
         offset = _stack(layout, target, jax.vmap(objective.packing.unpack)(moved))
         offset = [x / m.scale for x, m in zip(offset, masses, strict=True)]
+    no_force = _sketch(target, masses, [x[:1] for x in zeros], [x[1:] for x in zeros])
     return Chains(
         group,
         offset,
         momentum=zeros,
-        force=(no_force := _sketch(target, masses, [x[:1] for x in zeros], [x[1:] for x in zeros])),
+        force=no_force,
         change=no_force,
         mode=[x[0] for x in offset],
         masses=masses,
@@ -140,6 +141,7 @@ def _advance(
     rate = 2 / (old.age + 2)  # so that the mean forgets its first steps
     mode = jax.tree.map(lambda m, x: m + rate * (x[0] - m), chains.mode, offset)
 
+    # Made inside the branch, this would keep every row's gradient in memory.
     seen = [jnp.where(signs.is_sound, g, 0) for g in gaps]
     masses = jax.lax.cond(
         controls.learns, lambda: list(map(mass.learn, masses, seen)), lambda: masses

@@ -65,17 +65,18 @@ class Schedule:
         steps = 0, cool_at, self.burn_in, self.burn_in, self.num_steps, min(BLOCK, cool_at) or BLOCK
         return Clock(*map(np.int32, steps))
 
-    def annealing(self, factor: Scalar) -> Clock:
-        """A start at nbeta / `factor`, or as near that as the warm phase has room for.
+    @property
+    def can_anneal(self) -> bool:
+        """Chains that have no time to catch up would read many times too high."""
+        return self.burn_in >= _CATCHING_UP
 
-        Chains that have no time to catch up would read many times too high, and are not annealed.
-        """
+    def annealing(self, factor: Scalar) -> Clock:
+        """A start at nbeta / `factor`, or as near that as the warm phase has room for."""
         xp, clock = factor.__array_namespace__(), self.start()
         depth = xp.log(factor)
         room = (clock.cool_at - _CATCHING_UP) / xp.maximum(depth, 1)
         pace = xp.clip(room, _QUICKEST_RISE, _SLOWEST_RISE).astype(np.float32)
-        longest = 3 * clock.cool_at // 4 * (self.burn_in >= _CATCHING_UP)
-        steps = xp.minimum(pace * depth, longest).astype(np.int32)
+        steps = xp.minimum(pace * depth, 3 * clock.cool_at // 4).astype(np.int32)
         return clock._replace(annealed_at=steps, annealing_steps=pace)
 
     def taking_over(self, reached: int, kept: range, tunes: bool) -> Clock:

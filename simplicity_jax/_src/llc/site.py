@@ -96,6 +96,8 @@ class Site:
         They fill its flat directions while the loss hardly binds. Only out there does a product
         of arrays show its singular part.
         """
+        if not run.plan.schedule.can_anneal:
+            return run.start()
         objective, gamma = run.target.objective, run.target.localization
 
         def steepness(_: Scalar) -> Scalar:

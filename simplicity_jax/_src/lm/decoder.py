@@ -67,12 +67,11 @@ def loss(model: Decoder, tokens: Tokens) -> Weighted:
 
 def _loss_above(origin: Weights, masks: Masks, model: Decoder, tokens: Tokens) -> Weighted:
     """`loss`, for which the blocks below the first that moves run once, and take no gradient."""
-    if origin.keys() & {"embedding", "positions"} or any(
-        name.startswith("blocks/") and name not in masks for name in origin
-    ):
+    stacked = [name for name in origin if name.startswith("blocks/")]
+    if origin.keys() & {"embedding", "positions"} or not masks.keys() >= set(stacked):
         return loss(model, tokens)
-    moves = jnp.arange(layers := model.architecture.num_layers) >= layers
-    for name in (name for name in masks if name.startswith("blocks/")):
+    moves = jnp.zeros(model.architecture.num_layers, bool)
+    for name in stacked:
         moves |= masks[name].any(tuple(range(1, masks[name].ndim)))
     held = {
         path: origin.get(f"blocks/{path}", x).astype(x.dtype)
