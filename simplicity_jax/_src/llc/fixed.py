@@ -14,7 +14,7 @@ import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from simplicity_jax._src.core.checks import Scalar
-from simplicity_jax._src.core.control import like, vary_like
+from simplicity_jax._src.core.control import like, vary_like, when
 from simplicity_jax._src.llc.layout import Layout
 from simplicity_jax._src.llc.target import (
     Census,
@@ -120,7 +120,7 @@ def start(
         )
 
     with target.objective.arithmetic.precision():
-        anchor, hot = _evaluate(layout, target, rows, batches[0])
+        anchor, hot = _evaluate(layout, target, rows, batches[0], False)
         states = layout.each_row(begin, (keys, hot))
     return Chains(group, rows, states, new_census(target.objective))
 
@@ -142,7 +142,8 @@ def _advance(
     step: Array,
 ) -> tuple[Chains, Log]:
     sampler, objective = target.sampler, target.objective
-    anchor, hot = _evaluate(layout, target, chains.rows, batches[0])
+    is_kept = step >= controls.burn_in
+    anchor, hot = _evaluate(layout, target, chains.rows, batches[0], is_kept)
     adapts = (step < _ADAPT_FIRST) | (step % _ADAPT_EVERY == 0)
     inspects = ((step + 1) % _INSPECT_EVERY == 0) | (step + 1 == controls.num_steps)
 
@@ -159,7 +160,7 @@ def _advance(
             weight=1.0,
             explored=local.inner(offset, local.gradient) / local.dimension,
             distance=optax.tree.norm(objective.model.masked(local.offset(position, local.origin))),
-            descent=-local.inner(slope, offset) / 2,
+            descent=jnp.where(is_kept, -local.inner(slope, offset) / 2, jnp.nan),
         )
         if (scales := sampler.scales(state)) is not None:
             blank = vary_like(jnp.full(3, jnp.nan, target.nbeta.dtype), position)
@@ -182,10 +183,24 @@ def _advance(
     return Chains(chains.group, rows, states, census), log
 
 
-def _evaluate(layout: Layout, target: Target, rows: Weights, batch: Batch) -> tuple[Any, Any]:
-    """The anchor with its answer, and the chains with theirs."""
-    both = rows, layout.each_row(lambda w: target.objective.gradient(w, batch), rows)
-    return jax.tree.map(lambda x: x[0], both), jax.tree.map(lambda x: x[1:], both)
+def _evaluate(
+    layout: Layout, target: Target, rows: Weights, batch: Batch, is_kept: Any
+) -> tuple[Any, Any]:
+    """The anchor with its answer, and the chains with theirs.
+
+    Without control variates only `descent` reads the anchor's gradient, and not in burn-in.
+    """
+    gradient = functools.partial(target.objective.gradient, batch=batch)
+    anchor, hot = jax.tree.map(lambda x: x[0], rows), jax.tree.map(lambda x: x[1:], rows)
+    if target.corrected:
+        both = rows, layout.each_row(gradient, rows)
+        return jax.tree.map(lambda x: x[0], both), jax.tree.map(lambda x: x[1:], both)
+    at_anchor = when(
+        is_kept,
+        lambda: gradient(anchor),
+        lambda: (target.objective.losses(anchor, batch), optax.tree.scale(0, anchor)),
+    )
+    return (anchor, at_anchor), (hot, layout.each_row(gradient, hot))
 
 
 def _inspect(local: View, scales: StepScales, key: PRNGKeyArray, position: Weights) -> Array:

@@ -82,7 +82,9 @@ def summarize(plan: Plan, progress: Progress, facts: Facts) -> LLCResult:
         "localization": facts.localization,
     }
     tuned = {name: x[: plan.num_chains] for name, x in facts.tuned.items()}
-    spent = (facts.spent + clock.step * plan.layout.groups) // plan.num_chains + clock.step
+    spared = 0 if plan.is_adaptive or plan.corrected else clock.burn_in  # at row 0
+    shared = facts.spent + (clock.step - spared) * plan.layout.groups
+    spent = shared // plan.num_chains + clock.step
     settings = plan.settings
     if not plan.traced:
         settings |= {"num_steps": int(clock.step), "burn_in": int(start)}
