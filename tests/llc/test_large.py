@@ -75,6 +75,24 @@ def test_the_heat_of_a_large_matrix_is_found_from_its_sketch():
 
 
 @unchecked
+@pytest.mark.usefixtures("optimised")
+def test_heat_leaves_quickly_where_many_arrays_move_the_loss_alike():
+    """Their sum is 32 times stiffer than each one's mass says."""
+    inputs = np.random.default_rng(0).standard_normal((4000, 48), np.float32)
+    layers = [np.zeros((48, 48), np.float32)] * 32
+    options = {"nbeta": 100.0, "localization": 1.0, "batch_size": 16, "num_chains": 1}
+    options |= {"num_steps": 400, "burn_in": 300}
+
+    def loss_fn(layers, x):
+        return ((x @ sum(layers)) ** 2).sum(1) / 2
+
+    found = [
+        sj.estimate_llc(k, loss_fn, layers, inputs, **options) for k in jax.random.split(KEY, 3)
+    ]
+    assert np.mean([x.llc for x in found]) == pytest.approx(48**2 / 2, rel=0.04)
+
+
+@unchecked
 def test_the_chains_go_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
     write, has_moved, steps = Folder._replace, threading.Event(), []
 

@@ -202,7 +202,10 @@ def _read_signs(
     is_sane = jnp.append(jnp.isfinite(cold), jnp.isfinite(hot) & is_bounded)
     noise = jnp.append(cold, hot.mean()) / 6 * (chains.tuning.age > 0)
     batch_noise = jnp.mean(felt) / 6 * (chains.tuning.age > 1)
-    return Signs(noise, batch_noise, jnp.sqrt(squared), gap.mean(), is_sane.all()), is_sane
+    # A batch's noise is new at every step, so it has no part in the product of two forces.
+    stiffness = jnp.mean(_by_row(lambda f, d: f * (f + d), chains.force.felt, change.felt))
+    spread = jnp.sqrt(squared)
+    return Signs(noise, batch_noise, stiffness, spread, gap.mean(), is_sane.all()), is_sane
 
 
 def _baoab(

@@ -24,13 +24,17 @@ class Tuning(NamedTuple):
     step: Scalar  # h
     friction: Scalar  # per step
     noise: Float[Array, " 2"]
+    stiffness: Scalar  # a running `Signs.stiffness`
     level: Scalar  # a running LLC
     heat: Scalar  # what the batches have added to the gap, if all of it shows
 
     @property
     def memory(self) -> Scalar:
         """The steps per independent draw, where the mass is the curvature."""
-        return 1 / self.friction + self.friction / self.step**2
+        return self.steps_to_forget(1)
+
+    def steps_to_forget(self, curvature: Scalar | float) -> Scalar:
+        return 1 / self.friction + self.friction / (curvature * self.step**2)
 
     def steps_to_move(self, distance: Scalar) -> Scalar:
         return distance / self.step + distance**2 * self.friction / (2 * self.step**2)
@@ -44,13 +48,14 @@ class Signs(NamedTuple):
 
     noise: Float[Array, " 2"]  # in the cold row's force, and in the hot rows' beyond that
     batch_noise: Scalar  # the part of the second that the loss feels; none on all the data
+    stiffness: Scalar  # the loss's curvatures, summed over the directions that are filled
     spread: Scalar  # the root mean square of the hot rows' offsets from the cold one
     gap: Scalar
     is_sound: Bool[Array, ""]  # whether no row has blown up
 
 
 def first_tuning(zero: Scalar) -> Tuning:
-    return Tuning(zero, zero + _FIRST_STEP, zero + 1, jnp.stack([zero, zero]), zero, zero)
+    return Tuning(zero, zero + _FIRST_STEP, zero + 1, jnp.stack([zero, zero]), zero, zero, zero)
 
 
 def retune(old: Tuning, seen: Signs, target: Target, controls: Controls) -> Tuning:
@@ -76,11 +81,15 @@ def retune(old: Tuning, seen: Signs, target: Target, controls: Controls) -> Tuni
     friction = jnp.fmax(jnp.minimum(mobility / spread, longest) / spread, controls.least_friction)
     step = jnp.minimum(jnp.sqrt(friction * mobility), longest)
 
-    # The heat comes and goes as slowly as the gap itself.
+    # The heat comes and goes as slowly as the gap's own 2 LLC directions. Where many arrays move
+    # the loss alike, those are much stiffer than their mass says.
+    curvature = jnp.maximum(old.stiffness / (2 * jnp.maximum(old.level, least)), 1)
     inflow = old.step**2 * seen.batch_noise / (4 * old.friction)
-    heat = jnp.minimum(old.heat + (inflow - old.heat) / (1 + old.memory / 2), old.level)
+    heat = old.heat + (inflow - old.heat) / (1 + old.steps_to_forget(curvature) / 2)
+    heat = jnp.minimum(heat, old.level)
     rate = jnp.maximum(_SMOOTHING, 2 / (2 + old.age))
     level = old.level + jnp.minimum(rate, 0.1) * (seen.gap - jnp.maximum(heat, 0) - old.level)
     level = jnp.clip(level, 0, target.objective.model.dimension / 2)
-    level, heat = (jnp.where(seen.is_sound, x, 0) for x in (level, heat))
-    return Tuning(old.age + 1, step, friction, noise + rate * (now - noise), level, heat)
+    stiffness = old.stiffness + jnp.minimum(rate, 0.1) * (seen.stiffness - old.stiffness)
+    running = (jnp.where(seen.is_sound, x, 0) for x in (stiffness, level, heat))
+    return Tuning(old.age + 1, step, friction, noise + rate * (now - noise), *running)
