@@ -52,7 +52,7 @@ def finish(
 
 
 def caption(results: Results) -> str:
-    origins = "; and ".join(map(describe, results["measured_with"]))
+    origins = "; and ".join(dict.fromkeys(map(describe, results["measured_with"])))
     return f"From `{results['command']}`, with\n{origins}."
 
 

@@ -45,7 +45,7 @@ class Site:
     @functools.cached_property
     def scale_free(self) -> Bool[Array, ""]:
         """The loss is quadratic in each array, so its minimum reaches any distance."""
-        return self.survey.examine(self._ones == 0, may_be_quadratic=True)[0]
+        return self.survey.is_quadratic_in_each_array()
 
     def sizes(self, are_needed: Any = True) -> Sizes:
         if not self.plan.traced:
@@ -134,7 +134,7 @@ class Site:
         moved = survey.moving & (setting.sizes > 0)
         loss, loss_stderr, drop, drop_stderr = survey.drop(ending.mode, roughly)
         prior_rise = survey.prior_rise(ending.mode, setting.gamma, extent.dimension / nbeta)
-        forceless = self.survey.examine(moved & ~felt, may_be_quadratic=False)[1]
+        forceless = self.survey.changes_with(moved & ~felt)
         at_baseline = run.observe(
             ending.mode if plan.baseline == "mode" else survey.objective.origin
         )

@@ -3,6 +3,7 @@
 Everything here compares the loss at two points, on the same batches, through one compiled function.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -154,35 +155,22 @@ class Survey:
         unchanged = xp.where(pairs[0, 0] == pairs[0, 1], abs(pairs[0, 0]), 0).mean()
         return frozen + blur + resolution * unchanged / 2
 
-    def examine(self, silent: Bool[Array, " array"], may_be_quadratic: bool) -> tuple[Any, Array]:
-        """Whether the loss is quadratic in each array, and which `silent` arrays it changes with.
+    def is_quadratic_in_each_array(self) -> Bool[Array, ""]:
+        xp = self._xp
 
-        Near w*, each array in turn moves as far as a plain gamma of 1 would let it go.
-        """
-        xp, (own, _, typical, _, _), places = self._xp, self.extent, np.arange(len(silent))
-        jitter = 0.3 * xp.where(own > 0, own, xp.where(typical > 0, typical, 1))
-
-        def due(carry: Any) -> Any:
-            return self.moving & (carry[1] | silent) & (places > carry[0])
-
-        def examine_next(carry: Any) -> Any:
-            is_this = places == (array := due(carry).argmax())
-
-            def losses_at(reach: Scalar) -> Array:
-                move = Move(sizes=jitter + reach * is_this * xp.maximum(own, 1))
-                return self._compare(self.objective.origin, move)[1, 0]
-
-            losses = self._each(losses_at, np.array([-0.7, -0.1, 0.5, 1.1]))
+        def curves_further(array: Any) -> Any:
+            losses, rounding = self._along(array)
             steps = xp.diff(losses.mean(1))
-            rounding = 8 * self.objective.resolution * abs(losses).mean(1).sum()
-            is_quadratic = abs(xp.diff(steps, 2)[0]) <= 1e-3 * abs(steps).sum() + rounding
-            changes = abs(losses[3] - losses[0]).mean() > rounding / 2
-            return array, carry[1] & is_quadratic, carry[2] | (is_this & silent & changes)
+            return ~(abs(xp.diff(steps, 2)[0]) <= 1e-3 * abs(steps).sum() + rounding)
 
-        start = -1, np.bool_(may_be_quadratic), np.zeros(len(places), bool)
-        given = self.objective, silent
-        _, is_quadratic, changes = repeat_while(lambda x: due(x).any(), examine_next, start, given)
-        return is_quadratic, changes
+        return ~self._find(curves_further, self.moving, stops_at_first=True).any()
+
+    def changes_with(self, arrays: Bool[Array, " array"]) -> Bool[Array, " array"]:
+        def changes(array: Any) -> Any:
+            losses, rounding = self._along(array)
+            return abs(losses[3] - losses[0]).mean() > rounding / 2
+
+        return self._find(changes, arrays, stops_at_first=False)
 
     def own_sizes(self, fall: Scalar) -> Sizes:
         """What a relative localization is measured in: each array's root mean square.
@@ -217,6 +205,32 @@ class Survey:
     def _most_batches(self) -> int:
         cheap = _CHEAP_PASS / max(self._plan.work * self.objective.data.batch_size, 2**16)
         return int(max(min(self._plan.schedule.num_steps, 1024), cheap))
+
+    def _find(
+        self, test: Callable[[Any], Any], arrays: Bool[Array, " array"], stops_at_first: bool
+    ) -> Bool[Array, " array"]:
+        """Those of the `arrays` that pass the test, which takes one as a mask."""
+        places = np.arange(len(arrays))
+
+        def try_next(carry: Any) -> Any:
+            is_this = places == (due := carry[0]).argmax()
+            passes = test(is_this)
+            return due & ~is_this & ~(passes & stops_at_first), carry[1] | (is_this & passes)
+
+        start = arrays, np.zeros(len(places), bool)
+        return repeat_while(lambda x: x[0].any(), try_next, start, self.objective)[1]  # type: ignore[no-any-return]
+
+    def _along(self, array: Bool[Array, " array"]) -> tuple[Float[Array, "4 loss"], Scalar]:
+        """Losses, and their rounding, as one array moves as far as a gamma of 1 would let it."""
+        xp, (own, _, typical, _, _) = self._xp, self.extent
+        jitter = 0.3 * xp.where(own > 0, own, xp.where(typical > 0, typical, 1))
+
+        def losses_at(reach: Scalar) -> Array:
+            move = Move(sizes=jitter + reach * array * xp.maximum(own, 1))
+            return self._compare(self.objective.origin, move)[1, 0]
+
+        losses = self._each(losses_at, np.array([-0.7, -0.1, 0.5, 1.1]))
+        return losses, 8 * self.objective.resolution * abs(losses).mean(1).sum()
 
     def _curve(self, centre: Weights, move: Move) -> Scalar:
         """The rise on either side of the centre, between which its slope cancels."""
