@@ -192,15 +192,17 @@ def _evaluate(
     """
     gradient = functools.partial(target.objective.gradient, batch=batch)
     anchor, hot = jax.tree.map(lambda x: x[0], rows), jax.tree.map(lambda x: x[1:], rows)
-    if target.corrected:
-        both = rows, layout.each_row(gradient, rows)
-        return jax.tree.map(lambda x: x[0], both), jax.tree.map(lambda x: x[1:], both)
-    at_anchor = when(
-        is_kept,
-        lambda: gradient(anchor),
-        lambda: (target.objective.losses(anchor, batch), optax.tree.scale(0, anchor)),
-    )
-    return (anchor, at_anchor), (hot, layout.each_row(gradient, hot))
+
+    def together() -> tuple[Answer, Answer]:
+        found = layout.each_row(gradient, rows)
+        return jax.tree.map(lambda x: x[0], found), jax.tree.map(lambda x: x[1:], found)
+
+    def apart() -> tuple[Answer, Answer]:
+        at_anchor = target.objective.losses(anchor, batch), optax.tree.scale(0, anchor)
+        return at_anchor, layout.each_row(gradient, hot)
+
+    at_anchor, answers = when(target.corrected or is_kept, together, apart)
+    return (anchor, at_anchor), (hot, answers)
 
 
 def _inspect(local: View, scales: StepScales, key: PRNGKeyArray, position: Weights) -> Array:
